@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Installs what the build needs and compiles RocksDB once for this machine. Safe to repeat.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PATH="$PATH:$HOME/.cargo/bin"
+cache="${XDG_CACHE_HOME:-$HOME/.cache}/hearth"
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Prints the Debian name of each package that is missing.
+missing_packages() {
+  command -v g++ >/dev/null || echo g++
+  command -v curl >/dev/null || echo curl
+  [ -d /etc/ssl/certs ] || echo ca-certificates
+  # RocksDB's bindings are generated with libclang and its built-in headers.
+  { compgen -G '/usr/lib*/libclang.so*' || compgen -G '/usr/lib/llvm-*/lib/libclang.so'; } >/dev/null ||
+    [ -n "${LIBCLANG_PATH:-}" ] || echo libclang-dev
+  if [ "${1:-}" = --python ]; then
+    python3 -c 'import ensurepip' 2>/dev/null || echo python3-venv
+  fi
+}
+
+install_packages() {
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "Install your system's equivalent of these packages, then try again: ${missing[*]}" >&2
+    exit 1
+  fi
+  echo "Installing ${missing[*]}"
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+install_rust() {
+  local needed found
+  needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+  if ! command -v cargo >/dev/null; then
+    echo "Installing Rust with rustup"
+    curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+  fi
+  found=$(rustc --version | cut -d' ' -f2)
+  if ! printf '%s\n' "$needed" "$found" | sort -CV; then
+    echo "Hearth needs Rust $needed or newer, and found $found. Run: rustup update stable" >&2
+    exit 1
+  fi
+}
+
+# Cargo would compile RocksDB again for each profile and target folder. Keep one static library
+# outside them, and point every build at it. It holds only small records, so -O1 is enough.
+install_rocksdb() {
+  local version folder
+  version=$(sed -n '/^name = "librocksdb-sys"/{n;s/version = "\(.*\)"/\1/p}' Cargo.lock)
+  folder="$cache/rocksdb-$version"
+  mkdir -p "$folder" .cargo
+  exec 9>"$folder/lock"
+  flock 9
+  if [ ! -f "$folder/librocksdb.a" ]; then
+    echo "Compiling RocksDB into $folder. This happens once, and takes about 10 minutes on two cores."
+    ROCKSDB_COMPILE=1 CXXFLAGS="-O1 -g0" cargo build --locked -p hearth-kvstore --target-dir "$folder/build"
+    mv "$folder"/build/debug/build/librocksdb-sys-*/out/librocksdb.a "$folder/"
+    rm -r "$folder/build"
+  fi
+  printf '# Written by deploy/setup.sh.\n[env]\nROCKSDB_LIB_DIR = "%s"\nROCKSDB_STATIC = "1"\n' "$folder" >.cargo/config.toml
+}
+
+install_packages "$@"
+install_rust
+install_rocksdb

@@ -1,0 +1,1 @@
+//! Block keys and the tiered KV pool.

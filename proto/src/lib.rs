@@ -1,0 +1,10 @@
+//! The `hearth.v1` gRPC API: generated code, and checked conversions to the pool's types.
+
+/// Messages, clients and servers generated from `proto/hearth/v1`.
+#[allow(missing_docs, clippy::all)]
+pub mod v1 {
+    tonic::include_proto!("hearth.v1");
+}
+
+/// The encoded descriptors of every file, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

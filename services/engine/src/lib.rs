@@ -1,0 +1,1 @@
+//! The paged forward pass, batching and sampling.

@@ -1,0 +1,1 @@
+//! Sessions and the turn pipeline, over gRPC and HTTP.

@@ -1,0 +1,1 @@
+//! Placement by prefix affinity.
