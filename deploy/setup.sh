@@ -59,8 +59,8 @@ install_rocksdb() {
   exec 9>"$folder/lock"
   flock 9
   if [ ! -f "$folder/librocksdb.a" ]; then
-    echo "Compiling RocksDB into $folder. This happens once, and takes about 10 minutes on two cores."
-    ROCKSDB_COMPILE=1 CXXFLAGS="-O1 -g0" cargo build --locked -p hearth-kvstore --target-dir "$folder/build"
+    echo "Compiling RocksDB into $folder. This happens once, and takes 10 to 20 minutes on two cores."
+    ROCKSDB_COMPILE=1 CXXFLAGS="-O1 -g0" cargo build --locked -p librocksdb-sys --target-dir "$folder/build"
     mv "$folder"/build/debug/build/librocksdb-sys-*/out/librocksdb.a "$folder/"
     rm -r "$folder/build"
   fi

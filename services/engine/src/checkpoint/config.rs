@@ -1,0 +1,112 @@
+//! A model's hyperparameters. What the engine would compute wrongly is refused here, by name.
+
+use std::{num::NonZeroUsize, path::Path};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{LoadError, read_json};
+use crate::rope::Scaling;
+
+/// The checked content of `config.json`.
+#[derive(Clone)]
+pub struct Config {
+    pub layers: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub vocabulary: usize,
+    pub window_tokens: usize,
+    pub norm_epsilon: f32,
+    pub rope_theta: f32,
+    pub rope_scaling: Scaling,
+    /// The embedding table is the output layer too.
+    pub tied_embeddings: bool,
+    /// Queries and keys are normalised head by head.
+    pub head_norms: bool,
+}
+
+#[derive(Deserialize)]
+struct File {
+    num_hidden_layers: NonZeroUsize,
+    hidden_size: NonZeroUsize,
+    intermediate_size: NonZeroUsize,
+    num_attention_heads: NonZeroUsize,
+    num_key_value_heads: Option<NonZeroUsize>,
+    head_dim: Option<NonZeroUsize>,
+    vocab_size: NonZeroUsize,
+    max_position_embeddings: NonZeroUsize,
+    rms_norm_eps: Option<f32>,
+    hidden_act: Option<String>,
+    tie_word_embeddings: Option<bool>,
+    use_sliding_window: Option<bool>,
+    quantization_config: Option<Value>,
+    rope_theta: Option<f32>,
+    /// transformers 5 writes `rope_parameters`, and earlier releases `rope_scaling`.
+    rope_parameters: Option<Map<String, Value>>,
+    rope_scaling: Option<Map<String, Value>>,
+}
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self, LoadError> {
+        let path = folder.join("config.json");
+        let json: Value = read_json(&path)?;
+        let family = json["model_type"].as_str().unwrap_or_default().to_owned();
+        if !["llama", "qwen2", "qwen3"].contains(&family.as_str()) {
+            return unsupported(format!("its model_type is {family:?}, not llama, qwen2 or qwen3"));
+        }
+        let file: File =
+            serde_json::from_value(json).map_err(|error| LoadError::file(&path, error))?;
+        if let Some(activation) = file.hidden_act.filter(|name| name != "silu") {
+            return unsupported(format!("its hidden_act is {activation:?}, not silu"));
+        }
+        if file.use_sliding_window == Some(true) {
+            return unsupported("it uses sliding-window attention");
+        }
+        if file.quantization_config.is_some() {
+            return unsupported("it is quantized; use its bfloat16 checkpoint");
+        }
+
+        let query_heads = file.num_attention_heads.get();
+        let kv_heads = file.num_key_value_heads.map_or(query_heads, usize::from);
+        let usual_head_size =
+            if family == "qwen3" { 128 } else { file.hidden_size.get() / query_heads };
+        let head_size = file.head_dim.map_or(usual_head_size, usize::from);
+        if !query_heads.is_multiple_of(kv_heads) || head_size == 0 || !head_size.is_multiple_of(2) {
+            return unsupported(format!(
+                "it has {query_heads} query and {kv_heads} KV heads of size {head_size}"
+            ));
+        }
+
+        let mut rope = file.rope_scaling.or(file.rope_parameters).unwrap_or_default();
+        let rope_theta = rope.get("rope_theta").and_then(Value::as_f64).map(|theta| theta as f32);
+        let kind = rope.remove("type").unwrap_or("default".into());
+        rope.entry("rope_type").or_insert(kind);
+        rope.entry("original_max_position_embeddings")
+            .or_insert(file.max_position_embeddings.get().into());
+        let rope_scaling = serde_json::from_value(rope.into())
+            .or_else(|error| unsupported(format!("in its RoPE scaling, {error}")))?;
+
+        Ok(Self {
+            layers: file.num_hidden_layers.get(),
+            hidden_size: file.hidden_size.get(),
+            intermediate_size: file.intermediate_size.get(),
+            query_heads,
+            kv_heads,
+            head_size,
+            vocabulary: file.vocab_size.get(),
+            window_tokens: file.max_position_embeddings.get(),
+            norm_epsilon: file.rms_norm_eps.unwrap_or(1e-6),
+            rope_theta: rope_theta.or(file.rope_theta).unwrap_or(10_000.0),
+            rope_scaling,
+            tied_embeddings: file.tie_word_embeddings.unwrap_or(false),
+            head_norms: family == "qwen3",
+        })
+    }
+}
+
+fn unsupported<T>(reason: impl Into<String>) -> Result<T, LoadError> {
+    Err(LoadError::Unsupported(reason.into()))
+}

@@ -1,0 +1,108 @@
+//! What the bytes of a KV block mean to the CPU kernels. Every instruction set shares it.
+//!
+//! A block is one page for each layer and KV head, layers outermost. A page holds its 32 tokens as
+//! 16-bit integers under a scale for each token, already arranged as the right-hand side of the
+//! two attention products, so that attention reads pool blocks where they lie:
+//!
+//! | Part | Shape | Content |
+//! |---|---|---|
+//! | keys | `[width / 2][token]` | dimensions `d` and `d + width / 2`, paired |
+//! | factors | `[3][token]`, `f32` | the key's scale; log2 of the value's scale; its reciprocal |
+//! | values | `[token / 2][width]` | tokens `t` and `t + 16`, paired |
+
+use hearth_kvstore::BLOCK_TOKENS;
+
+use super::{pairs::Pair, tile::MOST_COLUMNS};
+use crate::checkpoint::Config;
+
+/// Part of every block key. Change it with the meaning of any byte.
+pub const LAYOUT_NAME: &str = "cpu-pages-1";
+pub const DTYPE_NAME: &str = "i16-scaled";
+
+/// The bound on a stored value's integers.
+pub const VALUE_LIMIT: f32 = 4095.0;
+
+/// The shape of a model's blocks.
+#[derive(Clone, Copy)]
+pub struct KvLayout {
+    pub layers: usize,
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// The head size, padded with zeros to whole tiles.
+    pub width: usize,
+}
+
+/// One head of one layer in one block.
+#[derive(Clone, Copy, Default)]
+pub struct Page<'a> {
+    pub keys: &'a [Pair],
+    pub key_scales: &'a [f32],
+    pub value_exponents: &'a [f32],
+    pub value_reciprocals: &'a [f32],
+    pub values: &'a [Pair],
+}
+
+/// A [`Page`] that is being written.
+pub struct PageMut<'a> {
+    pub keys: &'a mut [Pair],
+    pub key_scales: &'a mut [f32],
+    pub value_exponents: &'a mut [f32],
+    pub value_reciprocals: &'a mut [f32],
+    pub values: &'a mut [Pair],
+}
+
+impl KvLayout {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            layers: config.layers,
+            query_heads: config.query_heads,
+            kv_heads: config.kv_heads,
+            head_size: config.head_size,
+            width: config.head_size.next_multiple_of(MOST_COLUMNS),
+        }
+    }
+
+    pub fn block_bytes(self) -> usize {
+        self.layers * self.kv_heads * self.page_pairs() * size_of::<Pair>()
+    }
+
+    /// The length of a row of queries, keys and values, in that order.
+    pub fn qkv_width(self) -> usize {
+        (self.query_heads + 2 * self.kv_heads) * self.head_size
+    }
+
+    pub fn page_pairs(self) -> usize {
+        (self.width + 3) * BLOCK_TOKENS
+    }
+
+    /// All of one page.
+    #[inline(always)]
+    pub fn page_of(self, block: &[u8], layer: usize, head: usize) -> &[Pair] {
+        &bytemuck::cast_slice(block)[self.page_start(layer, head)..][..self.page_pairs()]
+    }
+
+    #[inline(always)]
+    pub fn page(self, block: &[u8], layer: usize, head: usize) -> Page<'_> {
+        let (keys, rest) = self.page_of(block, layer, head).split_at(self.width / 2 * BLOCK_TOKENS);
+        let (factors, values) = rest.split_at(3 * BLOCK_TOKENS);
+        let (key_scales, rest) = bytemuck::cast_slice(factors).split_at(BLOCK_TOKENS);
+        let (value_exponents, value_reciprocals) = rest.split_at(BLOCK_TOKENS);
+        Page { keys, key_scales, value_exponents, value_reciprocals, values }
+    }
+
+    #[inline(always)]
+    pub fn page_mut(self, block: &mut [u8], layer: usize, head: usize) -> PageMut<'_> {
+        let page = &mut bytemuck::cast_slice_mut(block)[self.page_start(layer, head)..]
+            [..self.page_pairs()];
+        let (keys, rest) = page.split_at_mut(self.width / 2 * BLOCK_TOKENS);
+        let (factors, values) = rest.split_at_mut(3 * BLOCK_TOKENS);
+        let (key_scales, rest) = bytemuck::cast_slice_mut(factors).split_at_mut(BLOCK_TOKENS);
+        let (value_exponents, value_reciprocals) = rest.split_at_mut(BLOCK_TOKENS);
+        PageMut { keys, key_scales, value_exponents, value_reciprocals, values }
+    }
+
+    fn page_start(self, layer: usize, head: usize) -> usize {
+        (layer * self.kv_heads + head) * self.page_pairs()
+    }
+}

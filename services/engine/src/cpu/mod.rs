@@ -1,0 +1,27 @@
+//! The tuned CPU kernels, as candle operations on `f32` rows.
+//!
+//! Each kernel is written once over [`simd::Simd`], and all of them are batch-invariant: a row's
+//! bits do not depend on its batch, its chunk or the number of threads.
+
+mod arena;
+mod attention;
+mod heads;
+mod kv_layout;
+mod math;
+mod matmul;
+mod ops;
+mod pairs;
+mod panels;
+mod simd;
+mod softmax;
+pub mod threads;
+mod tile;
+
+pub use self::{
+    arena::Arena,
+    kv_layout::{DTYPE_NAME, KvLayout, LAYOUT_NAME},
+    math::Norm,
+    ops::Attention,
+    panels::{Panels, Parts},
+    simd::InstructionSet,
+};

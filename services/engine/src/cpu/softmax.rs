@@ -1,0 +1,135 @@
+//! A query's softmax, built up one stretch of tokens at a time.
+//!
+//! Scores are in base 2, and include log2 of each value's scale. So a weight carries that scale,
+//! and the stretch's values can be summed as plain integers. A stretch that the query cannot see
+//! leaves every bit of its state as it was.
+
+use hearth_kvstore::BLOCK_TOKENS;
+
+use super::{
+    kv_layout::{Page, VALUE_LIMIT},
+    math::exp2,
+    pairs::{Encoding, Pair},
+    simd::Simd,
+};
+
+/// Stretches start at multiples of their length, wherever a chunk of the prompt starts.
+pub const STRETCH_BLOCKS: usize = 4;
+pub const STRETCH_TOKENS: usize = STRETCH_BLOCKS * BLOCK_TOKENS;
+
+/// A stretch's largest weight is two to this power.
+const WEIGHT_BITS: u32 = 12;
+const _: () = assert!((STRETCH_TOKENS << WEIGHT_BITS) * VALUE_LIMIT as usize <= i32::MAX as usize);
+
+/// Below every score, yet finite, so that differences are never NaN.
+const FLOOR: f32 = -1e30;
+
+/// The running state of one query.
+#[derive(Clone, Copy)]
+pub struct Softmax<S: Simd> {
+    /// The highest score so far. All sums are relative to it.
+    peak: f32,
+    /// The denominator, spread over the lanes.
+    total: S::Floats,
+}
+
+/// The factors that bring two weighted sums of values to a common peak.
+#[derive(Clone, Copy)]
+pub struct Blend<S: Simd> {
+    old: S::Floats,
+    new: S::Floats,
+}
+
+impl<S: Simd> Softmax<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self { peak: FLOOR, total: simd.splat(0.0) }
+    }
+
+    /// Turns the products of a query with a stretch's keys into integer `weights` for its values.
+    /// Only the first `visible` tokens count.
+    #[inline(always)]
+    pub fn of_stretch(
+        simd: S,
+        pages: &[Page],
+        query_scale: f32,
+        visible: usize,
+        scores: &mut [f32],
+        weights: &mut [Pair],
+    ) -> Self {
+        let scores = &mut scores[..pages.len() * BLOCK_TOKENS];
+        let mut peak = simd.splat(FLOOR);
+        for (page, scores) in pages.iter().zip(scores.chunks_exact_mut(BLOCK_TOKENS)) {
+            let (scales, exponents) =
+                (&page.key_scales[..BLOCK_TOKENS], &page.value_exponents[..BLOCK_TOKENS]);
+            let mut page_peak = simd.splat(FLOOR);
+            for vector in 0..BLOCK_TOKENS / S::LANES {
+                let at = vector * S::LANES;
+                let product = simd.mul(simd.load(&scores[at..]), simd.load(&scales[at..]));
+                let score =
+                    simd.mul_add(product, simd.splat(query_scale), simd.load(&exponents[at..]));
+                simd.store(&mut scores[at..], score);
+                page_peak = simd.max(page_peak, score);
+            }
+            peak = simd.max(peak, page_peak);
+        }
+        if visible < scores.len() {
+            scores[visible..].fill(f32::NEG_INFINITY);
+            peak = simd.splat(FLOOR);
+            for scores in scores.chunks_exact(S::LANES) {
+                peak = simd.max(peak, simd.load(scores));
+            }
+        }
+        let peak = simd.max_of_lanes(peak);
+
+        const HALF: usize = BLOCK_TOKENS / 2;
+        let base = simd.splat(peak - WEIGHT_BITS as f32);
+        let mut total = simd.splat(0.0);
+        let blocks = scores.chunks_exact(BLOCK_TOKENS).zip(weights.chunks_exact_mut(HALF));
+        for (page, (scores, weights)) in pages.iter().zip(blocks) {
+            let reciprocals = &page.value_reciprocals[..BLOCK_TOKENS];
+            for vector in 0..HALF / S::LANES {
+                let at = vector * S::LANES;
+                let low = exp2(simd, simd.sub(simd.load(&scores[at..]), base));
+                let high = exp2(simd, simd.sub(simd.load(&scores[at + HALF..]), base));
+                total = simd.mul_add(low, simd.load(&reciprocals[at..]), total);
+                total = simd.mul_add(high, simd.load(&reciprocals[at + HALF..]), total);
+                simd.store(&mut weights[at..], Encoding::ScaledI16.join(simd, low, high));
+            }
+        }
+        Self { peak, total }
+    }
+
+    /// Takes in the state of the tokens that follow.
+    #[inline(always)]
+    pub fn merge(&mut self, simd: S, next: Self) -> Blend<S> {
+        let peak = self.peak.max(next.peak);
+        let blend = Blend {
+            old: exp2(simd, simd.splat(self.peak - peak)),
+            new: exp2(simd, simd.splat(next.peak - peak)),
+        };
+        *self = Self { peak, total: blend.of(simd, self.total, next.total) };
+        blend
+    }
+
+    /// What the weighted sum of values is to be divided by.
+    #[inline(always)]
+    pub fn denominator(self, simd: S) -> f32 {
+        simd.sum_of_lanes(self.total)
+    }
+}
+
+impl<S: Simd> Blend<S> {
+    #[inline(always)]
+    fn of(self, simd: S, old: S::Floats, new: S::Floats) -> S::Floats {
+        simd.mul_add(new, self.new, simd.mul(old, self.old))
+    }
+
+    /// Blends `new` into `sums`.
+    #[inline(always)]
+    pub fn apply(self, simd: S, sums: &mut [f32], new: &[f32]) {
+        for (sums, new) in sums.chunks_exact_mut(S::LANES).zip(new.chunks_exact(S::LANES)) {
+            simd.store(sums, self.of(simd, simd.load(sums), simd.load(new)));
+        }
+    }
+}

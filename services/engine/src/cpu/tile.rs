@@ -1,0 +1,139 @@
+//! The one inner loop: a few rows times a few vectors of columns, summed in registers.
+//!
+//! Each sum runs over the depth in order, by itself. So a row's bits depend on neither the rows
+//! beside it nor the thread that computes it, which is what makes the engine batch-invariant.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::{
+    pairs::{Encoding, Pair},
+    simd::Simd,
+};
+
+/// The most rows in a tile.
+pub const TILE_ROWS: usize = 6;
+/// The most vectors across a tile, on any instruction set.
+pub const MOST_VECTORS: usize = 4;
+/// The most columns in a tile, on any instruction set.
+pub const MOST_COLUMNS: usize = 64;
+/// The depth is walked in strides of this many pairs.
+pub const STRIDE_PAIRS: usize = 16;
+/// The pairs in a cache line.
+pub const LINE_PAIRS: usize = 16;
+
+/// Splits `rows` into tiles of nearly equal height: a short one would leave the multipliers idle.
+#[inline(always)]
+pub fn tiles_of(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let height = rows.len().div_ceil(rows.len().div_ceil(TILE_ROWS).max(1)).max(1);
+    rows.clone().step_by(height).map(move |first| first..rows.end.min(first + height))
+}
+
+/// The right-hand side of a product.
+pub trait Columns: Copy {
+    /// The encoding of both sides.
+    const ENCODING: Encoding;
+    /// The distance from one step of the depth to the next.
+    fn pitch(self) -> usize;
+    /// The pairs from the start of one vector of columns, at the start of one stride.
+    fn at(&self, stride: usize, vector: usize) -> &[Pair];
+}
+
+/// The left-hand side of a product, and where the result goes.
+pub struct Product<'a> {
+    pub rows: usize,
+    pub left: &'a [Pair],
+    pub left_pitch: usize,
+    /// The depth, in units of [`STRIDE_PAIRS`].
+    pub strides: usize,
+    pub output: &'a mut [f32],
+    pub output_pitch: usize,
+    /// Memory that will be needed soon. It is fetched bit by bit, under the arithmetic.
+    pub upcoming: &'a [Pair],
+}
+
+impl Product<'_> {
+    /// Writes `rows` by `S::TILE_COLUMNS` unscaled sums.
+    #[inline(always)]
+    pub fn multiply<S: Simd>(self, simd: S, columns: impl Columns) {
+        match self.rows {
+            1 => self.of_height::<S, _, 1>(simd, columns),
+            2 => self.of_height::<S, _, 2>(simd, columns),
+            3 => self.of_height::<S, _, 3>(simd, columns),
+            4 => self.of_height::<S, _, 4>(simd, columns),
+            5 => self.of_height::<S, _, 5>(simd, columns),
+            _ => self.of_height::<S, _, TILE_ROWS>(simd, columns),
+        }
+    }
+
+    #[inline(always)]
+    fn of_height<S: Simd, C: Columns, const ROWS: usize>(self, simd: S, columns: C) {
+        simd.enter(
+            #[inline(always)]
+            move || {
+                let left = &self.left[..(ROWS - 1) * self.left_pitch + self.strides * STRIDE_PAIRS];
+                let lines = self.upcoming.len().div_ceil(self.strides * LINE_PAIRS).max(1);
+                let mut upcoming = self.upcoming.chunks(lines * LINE_PAIRS);
+                let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
+                for stride in 0..self.strides {
+                    prefetch(upcoming.next().unwrap_or_default());
+                    let left = &left[stride * STRIDE_PAIRS..];
+                    accumulate(simd, &mut sums, left, self.left_pitch, columns, stride);
+                }
+                for (row, sums) in sums.iter().enumerate() {
+                    let output = &mut self.output[row * self.output_pitch..][..S::TILE_COLUMNS];
+                    for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
+                        simd.store(output, C::ENCODING.total(simd, sums));
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Adds one stride of the depth to `sums`.
+#[inline(always)]
+fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
+    simd: S,
+    sums: &mut [[S::Ints; MOST_VECTORS]; ROWS],
+    left: &[Pair],
+    left_pitch: usize,
+    columns: C,
+    stride: usize,
+) {
+    let left = &left[..(ROWS - 1) * left_pitch + STRIDE_PAIRS];
+    let mut right = [&[][..]; MOST_VECTORS];
+    for (vector, right) in right.iter_mut().enumerate().take(S::TILE_VECTORS) {
+        *right = &columns.at(stride, vector)[..(STRIDE_PAIRS - 1) * columns.pitch() + S::LANES];
+    }
+    for step in 0..STRIDE_PAIRS {
+        let mut vectors = [simd.splat_int(0); MOST_VECTORS];
+        for (vector, right) in vectors.iter_mut().zip(right).take(S::TILE_VECTORS) {
+            // SAFETY: `right` was cut above to end with the last step's vector.
+            *vector = unsafe {
+                right.as_ptr().add(step * columns.pitch()).cast::<S::Ints>().read_unaligned()
+            };
+        }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: `left` was cut above to end with the last row's last step.
+            let pair = simd.splat_int(unsafe { *left.get_unchecked(row * left_pitch + step) });
+            for (sum, vector) in sums.iter_mut().zip(vectors).take(S::TILE_VECTORS) {
+                *sum = C::ENCODING.accumulate(simd, *sum, pair, vector);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch(pairs: &[Pair]) {
+    for line in pairs.chunks(LINE_PAIRS) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch has no visible effect, and every x86-64 CPU has it.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}

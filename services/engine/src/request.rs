@@ -1,0 +1,89 @@
+//! What the engine is asked, and what it answers.
+
+use std::collections::BTreeMap;
+
+use hearth_kvstore::{Pinned, Scope, Tier, Token};
+
+use crate::sampler::{Sampled, Sampling};
+
+/// One generation.
+#[derive(Clone)]
+pub struct Request {
+    /// At least one token.
+    pub prompt: Vec<Token>,
+    /// Whose blocks it reads and writes.
+    pub scope: Scope,
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// 0 only fills the cache. The window and the pool's size may end a reply sooner.
+    pub max_tokens: usize,
+    /// Tokens that end the reply.
+    pub stop_tokens: Vec<Token>,
+}
+
+/// The part of a request that one engine runs.
+pub enum Stage {
+    /// Sends [`Event::Prompt`], the tokens and [`Event::Finished`].
+    Whole,
+    /// Sends [`Event::Prompt`], the first token if any, and [`Event::HandOff`].
+    Prefill,
+    /// Continues after a [`Stage::Prefill`]. Sends the later tokens and [`Event::Finished`].
+    Decode {
+        /// The token that the prefill sampled.
+        first_token: Option<Token>,
+        /// The prompt's blocks, kept from eviction until the request runs. Any that are missing
+        /// are computed again.
+        blocks: Vec<Pinned>,
+    },
+}
+
+/// A step of an answer. If the events stop before the stage's last one, the engine failed.
+pub enum Event {
+    /// The prompt has been computed.
+    Prompt(Usage),
+    /// The next token.
+    Token(Sampled),
+    /// The prompt's blocks, the partial last one included.
+    HandOff(Vec<Pinned>),
+    /// The reply is whole, and its blocks are in the pool.
+    Finished(Finish),
+}
+
+/// Where a prompt's KV came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The prompt's length.
+    pub prompt_tokens: usize,
+    /// The tokens that were not computed, by the tier that held them.
+    pub cached_tokens: BTreeMap<Tier, usize>,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// On a stop token.
+    Stop,
+    /// On `max_tokens`, the window or the pool's size.
+    Length,
+}
+
+/// Why a request was not accepted.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    /// It can never be served.
+    #[error("{0}")]
+    Invalid(String),
+    /// It cannot be served unless it is shortened.
+    #[error("the prompt has {tokens} tokens, and {bound} leaves room for at most {most}")]
+    TooLong {
+        /// The prompt's length.
+        tokens: usize,
+        /// The longest prompt that fits.
+        most: usize,
+        /// What it does not fit in.
+        bound: &'static str,
+    },
+    /// It may be sent again later.
+    #[error("the worker has too many requests waiting")]
+    Busy,
+}

@@ -1,0 +1,55 @@
+//! Every kernel family against candle's own `f32` models.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::{llama, qwen2, qwen3};
+use hearth_kvstore::Token;
+use serde_json::from_value;
+
+use super::{
+    checkpoints::{Checkpoint, FAMILIES},
+    logits_after, random_tokens,
+};
+use crate::{InstructionSet, Model};
+
+fn stock_logits(checkpoint: &Checkpoint, tokens: &[Token]) -> Result<Vec<f32>> {
+    let weights = VarBuilder::from_tensors(checkpoint.tensors.clone(), DType::F32, &Device::Cpu);
+    let (config, input) =
+        (checkpoint.config.clone(), Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?);
+    let logits =
+        match checkpoint.config["model_type"].as_str() {
+            Some("qwen2") => qwen2::ModelForCausalLM::new(&from_value(config).unwrap(), weights)?
+                .forward(&input, 0),
+            Some("qwen3") => qwen3::ModelForCausalLM::new(&from_value(config).unwrap(), weights)?
+                .forward(&input, 0),
+            _ => {
+                let config = from_value::<llama::LlamaConfig>(config).unwrap().into_config(false);
+                let mut cache = llama::Cache::new(false, DType::F32, &config, &Device::Cpu)?;
+                llama::Llama::load(weights, &config)?.forward(&input, 0, &mut cache)
+            }
+        };
+    logits?.flatten_all()?.to_vec1()
+}
+
+#[test]
+fn logits_match_the_stock_models() {
+    for family in FAMILIES {
+        let checkpoint = Checkpoint::new(family);
+        let folder = checkpoint.save();
+        for length in [1, 33, 150] {
+            let tokens = random_tokens(length, 1);
+            let expected = stock_logits(&checkpoint, &tokens).unwrap();
+            for instructions in InstructionSet::available() {
+                let logits =
+                    logits_after(&Model::load_for(folder.path(), instructions).unwrap(), &tokens);
+                assert_eq!(logits.len(), expected.len());
+                let close =
+                    logits.iter().zip(&expected).all(|(ours, theirs)| (ours - theirs).abs() < 0.05);
+                assert!(
+                    close,
+                    "{family}, {instructions}, {length} tokens:\n{logits:?}\n{expected:?}"
+                );
+            }
+        }
+    }
+}
