@@ -1,0 +1,21 @@
+//! Keeps disk waits and long computations off the threads that stream tokens.
+
+use crate::error::Error;
+
+/// Below this, parsing or tokenizing costs about as much as the move to another thread and back.
+const INLINE_BYTES: usize = 32 << 10;
+
+/// Runs `work` on a blocking thread. It runs to its end even if the future is dropped.
+pub async fn run<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Internal(error.to_string()))?
+}
+
+/// Runs `work`, whose cost follows `input_bytes`, on a blocking thread if that is worth it.
+pub async fn run_if_large<T: Send + 'static>(
+    input_bytes: usize,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    if input_bytes <= INLINE_BYTES { work() } else { run(work).await }
+}

@@ -1,0 +1,79 @@
+//! Requests as clients write them.
+
+use hearth_context::Role;
+use serde_json::{Value, json};
+
+use super::*;
+
+/// Parses a one-message request with `fields` added to it, or replacing its own.
+fn parse(fields: Value) -> Result<ChatRequest, Error> {
+    let mut body = json!({ "messages": [{ "role": "user", "content": "Hi" }] });
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    ChatRequest::parse(body.to_string().as_bytes())
+}
+
+#[test]
+fn content_is_a_string_or_text_parts_or_null() {
+    let request = parse(json!({ "messages": [
+        { "role": "developer", "content": "Be brief." },
+        { "role": "user", "name": "x", "content": [
+            { "type": "text", "text": "One", "cache_control": { "type": "ephemeral" } },
+            { "type": "text", "text": "Two" },
+        ] },
+        { "role": "assistant", "content": null, "tool_calls": [] },
+        { "role": "tool", "tool_call_id": "1", "content": "42" },
+    ] }));
+    let messages = request.unwrap().messages;
+    let read: Vec<_> = messages.iter().map(|message| (message.role, &*message.text)).collect();
+    let expected = [
+        (Role::System, "Be brief."),
+        (Role::User, "One\nTwo"),
+        (Role::Assistant, ""),
+        (Role::Tool, "42"),
+    ];
+    assert_eq!(read, expected);
+}
+
+#[test]
+fn defaults_nulls_and_unknown_fields_are_accepted() {
+    let fields = json!({
+        "temperature": null, "top_k": -1, "seed": -1, "stop": "END", "n": 1, "tools": [],
+        "max_tokens": 5, "max_completion_tokens": 10_000_000_000_u64, "presence_penalty": 0,
+        "logit_bias": {}, "response_format": { "type": "text" }, "from_the_future": [{}],
+    });
+    let options = parse(fields).unwrap().options;
+    let sampling = options.seeded_sampling();
+    assert_eq!((sampling.temperature, sampling.top_k, sampling.seed), (1.0, 0, Some(u64::MAX)));
+    assert_eq!(options.max_tokens_within(100), 100);
+    assert_eq!(options.into_stop(), ["END"]);
+}
+
+#[test]
+fn a_file_saved_with_a_byte_order_mark_reads_the_same() {
+    let body = "\u{feff}{\r\n\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}]}\r\n";
+    assert_eq!(ChatRequest::parse(body.as_bytes()).unwrap().messages[0].text, "Hi");
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    let image = json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": {} }] }]);
+    let cases = [
+        ("`n`", json!({ "n": 2 })),
+        ("`tools`", json!({ "tools": [{ "type": "function" }] })),
+        ("`response_format`", json!({ "response_format": { "type": "json_object" } })),
+        ("`frequency_penalty`", json!({ "frequency_penalty": 0.5 })),
+        ("`logit_bias`", json!({ "logit_bias": { "5": -100 } })),
+        ("`image_url`", json!({ "messages": image })),
+        ("`tool_calls`", json!({ "messages": [{ "role": "assistant", "tool_calls": [{}] }] })),
+        ("messages[0].role", json!({ "messages": [{ "role": "robot" }] })),
+        ("`messages` is empty", json!({ "messages": [] })),
+        ("max_tokens", json!({ "max_tokens": -1 })),
+        ("max_tokens", json!({ "max_tokens": 0 })),
+        ("temperature", json!({ "temperature": "hot" })),
+        ("`top_logprobs`", json!({ "top_logprobs": 3 })),
+    ];
+    for (name, fields) in cases {
+        let Err(Error::Invalid(message)) = parse(fields) else { panic!("{name} was accepted") };
+        assert!(message.contains(name), "{message}");
+    }
+}

@@ -1,0 +1,69 @@
+//! The HTTP port. Everything under `/v1` needs a key where tenants are configured; probes and
+//! metrics, which hold nothing of a tenant's, need none.
+
+mod chat;
+mod error;
+
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, FromRequestParts, State},
+    http::{StatusCode, header::CONTENT_TYPE, request::Parts},
+    response::IntoResponse,
+    routing::{get, post},
+};
+use hearth_proto::v1;
+use prometheus_client::encoding::prometheus_text;
+use serde_json::{Value, json};
+
+use self::error::ApiError;
+use crate::{Gateway, auth::TenantName, error::Error};
+
+/// Room for a prompt of a million tokens, several times over.
+const MAX_BODY_BYTES: usize = 32 << 20;
+
+pub fn router(gateway: Gateway) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(chat::complete))
+        .route("/v1/models", get(models))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "unknown_url", "no such endpoint"))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(gateway)
+}
+
+/// As an extractor it runs before the body is read.
+impl FromRequestParts<Gateway> for TenantName {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, gateway: &Gateway) -> Result<Self, ApiError> {
+        Ok(TenantName::authenticate(&gateway.tenants, &parts.headers)?)
+    }
+}
+
+async fn models(State(gateway): State<Gateway>, _: TenantName) -> Json<Value> {
+    let model = json!({
+        "id": *gateway.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "hearth",
+        "max_model_len": gateway.pipeline.window_tokens(),
+    });
+    Json(json!({ "object": "list", "data": [model] }))
+}
+
+/// Ready means that a turn would find a worker.
+async fn ready(State(gateway): State<Gateway>) -> (StatusCode, String) {
+    match gateway.scheduler.place(v1::PlaceRequest::default()).await {
+        Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+    }
+}
+
+async fn metrics(State(gateway): State<Gateway>) -> Result<impl IntoResponse, ApiError> {
+    // The gateway's own counts matter most when the scheduler is down.
+    let pool = gateway.scheduler.pool_usage().await.unwrap_or_default();
+    let text = gateway.metrics.encode(&pool).map_err(|error| Error::Internal(error.to_string()))?;
+    Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
+}

@@ -1,0 +1,119 @@
+//! What the gateway reports to Prometheus. Labels come from fixed sets, never from a client.
+
+use std::fmt;
+
+use hearth_kvstore::Tier;
+use hearth_proto::v1;
+use prometheus_client::{
+    encoding::prometheus_text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::error::Error;
+
+type Label = [(&'static str, String); 1];
+
+#[derive(Debug)]
+pub struct Metrics {
+    registry: Registry,
+    turns: Family<Label, Counter>,
+    prompt_tokens: Counter,
+    cached_tokens: Family<Label, Counter>,
+    output_tokens: Counter,
+    ttft_seconds: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut metrics = Self {
+            registry: Registry::with_prefix("hearth"),
+            turns: Family::default(),
+            prompt_tokens: Counter::default(),
+            cached_tokens: Family::default(),
+            output_tokens: Counter::default(),
+            // From 5 ms to 82 s.
+            ttft_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 15)),
+        };
+        let registry = &mut metrics.registry;
+        registry.register("turns", "Turns, by how they ended", metrics.turns.clone());
+        registry.register(
+            "prompt_tokens",
+            "Prompt tokens, cached or not",
+            metrics.prompt_tokens.clone(),
+        );
+        registry.register(
+            "cached_tokens",
+            "Prompt tokens that were not computed, by the tier that held them",
+            metrics.cached_tokens.clone(),
+        );
+        registry.register("output_tokens", "Generated tokens", metrics.output_tokens.clone());
+        registry.register(
+            "ttft_seconds",
+            "Time from a request's arrival to its first token",
+            metrics.ttft_seconds.clone(),
+        );
+        metrics
+    }
+
+    /// Counts the work that a turn was given, however it ended.
+    pub fn count_work(&self, result: &v1::TurnResult) {
+        if let Some(usage) = &result.usage {
+            self.prompt_tokens.inc_by(usage.prompt_tokens.into());
+            for served in &usage.cached_by_tier {
+                let tier = tier_label(served.tier());
+                self.cached_tokens.get_or_create(&tier).inc_by(served.tokens.into());
+            }
+        }
+        if result.output_tokens > 0 {
+            self.output_tokens.inc_by(result.output_tokens.into());
+            self.ttft_seconds.observe(result.ttft_ms / 1e3);
+        }
+    }
+
+    /// Counts one turn.
+    pub fn count_turn(&self, ending: Result<v1::FinishReason, &Error>) {
+        let outcome = match ending {
+            Ok(v1::FinishReason::Stop) => "stop",
+            Ok(v1::FinishReason::Length) => "length",
+            Ok(v1::FinishReason::Cancelled | v1::FinishReason::Unspecified) => "cancelled",
+            Err(error) if error.is_rejection() => "rejected",
+            Err(error) => {
+                tracing::warn!(%error, "a turn failed");
+                "failed"
+            }
+        };
+        self.turns.get_or_create(&[("outcome", outcome.to_owned())]).inc();
+    }
+
+    /// Writes the counts so far, and `pool` as gauges, in Prometheus's text format.
+    pub fn encode(&self, pool: &[v1::TierUsage]) -> Result<String, fmt::Error> {
+        let mut gauges = Registry::with_prefix("hearth_pool");
+        let mut add = |name: &str, help: &str, bytes_of: fn(&v1::TierUsage) -> u64| {
+            let family = Family::<Label, Gauge>::default();
+            for usage in pool {
+                let bytes = i64::try_from(bytes_of(usage)).unwrap_or(i64::MAX);
+                family.get_or_create(&tier_label(usage.tier())).set(bytes);
+            }
+            gauges.register(name, help, family);
+        };
+        add("capacity_bytes", "The size of the pool", |usage| usage.capacity_bytes);
+        add("used_bytes", "Blocks that are cached or in use", |usage| usage.used_bytes);
+        add("pinned_bytes", "Blocks that cannot be evicted now", |usage| usage.pinned_bytes);
+
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &self.registry)?;
+        prometheus_text::encode(&mut text, &gauges)?;
+        Ok(text)
+    }
+}
+
+fn tier_label(tier: v1::Tier) -> Label {
+    let name = Tier::try_from(tier).map_or_else(|_| "unknown".to_owned(), |tier| tier.to_string());
+    [("tier", name)]
+}

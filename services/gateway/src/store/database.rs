@@ -1,0 +1,204 @@
+//! RocksDB, set up never to lose a write in silence.
+//!
+//! An existing database is never created afresh or repaired. A crash or a full disk may tear the
+//! end of its log, so RocksDB is told to accept that; but a log that was cut, overwritten or deleted
+//! looks the same to it. So the file `acknowledged` records how far the synced writes reach, and a
+//! database that ends before that point is reported as damaged.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions},
+    io,
+    os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use parking_lot::RwLock;
+use rocksdb::{
+    BlockBasedOptions, Cache, DB, DBRecoveryMode, ErrorKind, LogLevel, Options, WriteBatch,
+    WriteOptions,
+};
+
+use super::{
+    StoreError, decode,
+    format::{Key, VERSION},
+    put,
+};
+
+const WRITE_BUFFER_BYTES: usize = 4 << 20;
+const CACHE_BYTES: usize = 4 << 20;
+const OWNER_ONLY: u32 = 0o700;
+
+pub struct Database {
+    path: PathBuf,
+    acknowledged: File,
+    state: RwLock<State>,
+}
+
+/// After one failed write RocksDB refuses all others, until it is opened again.
+enum State {
+    Writable(DB),
+    ReadOnly(DB),
+    Closed,
+}
+
+impl Database {
+    pub fn open(dir: &Path) -> Result<Self, StoreError> {
+        DirBuilder::new().recursive(true).mode(OWNER_ONLY).create(dir).map_err(unwritable)?;
+        fs::set_permissions(dir, Permissions::from_mode(OWNER_ONLY)).map_err(unwritable)?;
+        let path = dir.join("log");
+        if !path.try_exists().map_err(unwritable)? {
+            create(&path)?;
+        }
+        let acknowledged = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path.join("acknowledged"))
+            .map_err(unwritable)?;
+        let db = open_checked(&path, &acknowledged)?;
+        Ok(Self { path, acknowledged, state: RwLock::new(State::Writable(db)) })
+    }
+
+    pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, StoreError> {
+        if matches!(*self.state.read(), State::Closed) {
+            // Whether reads work again is seen below.
+            let _ = self.reopen();
+        }
+        match &*self.state.read() {
+            State::Writable(db) | State::ReadOnly(db) => {
+                db.get(key).map_err(|error| classify(error, StoreError::Unreadable))
+            }
+            State::Closed => Err(StoreError::Unreadable("it could not be reopened".to_owned())),
+        }
+    }
+
+    /// Returns once `batch` is on disk.
+    pub fn write(&self, batch: WriteBatch) -> Result<(), StoreError> {
+        if !matches!(*self.state.read(), State::Writable(_)) {
+            self.reopen()?;
+        }
+        let written = match &*self.state.read() {
+            State::Writable(db) => write_synced(db, batch).map(|()| self.acknowledge(db)),
+            _ => Err(StoreError::Unwritable("another write has just failed".to_owned())),
+        };
+        if let Err(error) = &written {
+            tracing::error!(%error, "sessions are read-only until a write succeeds");
+            let mut state = self.state.write();
+            *state = match std::mem::replace(&mut *state, State::Closed) {
+                State::Writable(db) => State::ReadOnly(db),
+                other => other,
+            };
+        }
+        written
+    }
+
+    /// The mark is only a lower bound, so it needs no sync, and a failure to raise it does no harm.
+    fn acknowledge(&self, db: &DB) {
+        let _ = self.acknowledged.write_all_at(&db.latest_sequence_number().to_be_bytes(), 0);
+    }
+
+    fn reopen(&self) -> Result<(), StoreError> {
+        let mut state = self.state.write();
+        if matches!(*state, State::Writable(_)) {
+            return Ok(());
+        }
+        // The old handle holds RocksDB's lock.
+        *state = State::Closed;
+        match open_checked(&self.path, &self.acknowledged) {
+            Ok(db) => {
+                *state = State::Writable(db);
+                Ok(())
+            }
+            Err(error) => {
+                if matches!(error, StoreError::Unwritable(_)) {
+                    let reader = DB::open_for_read_only(&options(), &self.path, false);
+                    *state = reader.map_or(State::Closed, State::ReadOnly);
+                }
+                Err(error)
+            }
+        }
+    }
+}
+
+/// Builds the database beside `path` and moves it there, so that a crash leaves no half of one.
+fn create(path: &Path) -> Result<(), StoreError> {
+    let draft = path.with_extension("new");
+    if draft.try_exists().map_err(unwritable)? {
+        fs::remove_dir_all(&draft).map_err(unwritable)?;
+    }
+    let mut options = options();
+    options.create_if_missing(true);
+    let db = DB::open(&options, &draft).map_err(unwritable)?;
+    let mut batch = WriteBatch::default();
+    put(&mut batch, &Key::Version, &VERSION);
+    write_synced(&db, batch)?;
+    drop(db);
+
+    fs::rename(&draft, path).map_err(unwritable)?;
+    let parent = File::open(path.join("..")).map_err(unwritable)?;
+    parent.sync_all().map_err(unwritable)
+}
+
+/// Checks before it opens for writing, which would replace the damaged files by what is left.
+fn open_checked(path: &Path, acknowledged: &File) -> Result<DB, StoreError> {
+    let reader = DB::open_for_read_only(&options(), path, false)
+        .map_err(|error| StoreError::Damaged(error.into_string()))?;
+
+    let mut mark = [0; 8];
+    match acknowledged.read_exact_at(&mut mark, 0) {
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+            return Err(StoreError::Unreadable(error.to_string()));
+        }
+        _ => {}
+    }
+    let (found, expected) = (reader.latest_sequence_number(), u64::from_be_bytes(mark));
+    if found < expected {
+        return Err(StoreError::Damaged(format!(
+            "its log ends at record {found}, but {expected} were written"
+        )));
+    }
+
+    let version = reader
+        .get(Key::Version.encode())
+        .map_err(|error| classify(error, StoreError::Unreadable))?
+        .ok_or_else(|| StoreError::Damaged("it has no format version".to_owned()))?;
+    match decode(&version)? {
+        VERSION => drop(reader),
+        other => return Err(StoreError::Version(other)),
+    }
+    DB::open(&options(), path).map_err(|error| classify(error, StoreError::Unwritable))
+}
+
+fn options() -> Options {
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(&Cache::new_lru_cache(CACHE_BYTES));
+    table.set_cache_index_and_filter_blocks(true);
+
+    let mut options = Options::default();
+    options.set_block_based_table_factory(&table);
+    options.set_write_buffer_size(WRITE_BUFFER_BYTES);
+    options.set_max_open_files(64);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    // The default mode drops everything after a bad record, wherever that is.
+    options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
+    options
+}
+
+fn write_synced(db: &DB, batch: WriteBatch) -> Result<(), StoreError> {
+    let mut synced = WriteOptions::default();
+    synced.set_sync(true);
+    db.write_opt(batch, &synced).map_err(|error| classify(error, StoreError::Unwritable))
+}
+
+fn classify(error: rocksdb::Error, otherwise: fn(String) -> StoreError) -> StoreError {
+    match error.kind() {
+        ErrorKind::Corruption => StoreError::Damaged(error.into_string()),
+        _ => otherwise(error.into_string()),
+    }
+}
+
+fn unwritable(error: impl ToString) -> StoreError {
+    StoreError::Unwritable(error.to_string())
+}
