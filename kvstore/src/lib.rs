@@ -1,1 +1,42 @@
 //! Block keys and the tiered KV pool.
+//!
+//! A [`Chain`] turns tokens into keys. A [`Pool`] stores opaque, immutable blocks under them, in
+//! DRAM and behind that on NVMe. Stored bytes come back intact or as a miss.
+//!
+//! ```
+//! use hearth_kvstore::{Chain, KeyRoot, ModelIdentity, Pool, PoolConfig, Scope};
+//!
+//! let root = KeyRoot::new(&ModelIdentity {
+//!     weights_digest: [7; 32],
+//!     adapter: None,
+//!     rope: "theta=10000".into(),
+//!     kv_dtype: "bf16".into(),
+//!     layout: "layers=2".into(),
+//! });
+//! let chain = Chain::new(root, Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks: 0 });
+//! let pool = Pool::open(PoolConfig { block_bytes: 4096, dram_bytes: 1 << 20, nvme: None })?;
+//!
+//! let mut block = pool.allocate()?;
+//! block.fill(42);
+//! block.publish(chain.key(&[1, 2, 3]));
+//!
+//! assert_eq!(pool.lookup(&chain, &[1, 2, 9]).tokens(), 2);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod catalog;
+mod config;
+mod dram;
+mod error;
+mod journal;
+mod key;
+mod ledger;
+mod nvme;
+mod pool;
+mod tier;
+
+pub use config::{NvmeConfig, PoolConfig};
+pub use error::{OpenError, PoolFull};
+pub use key::{BLOCK_TOKENS, BlockId, BlockKey, Chain, KeyRoot, ModelIdentity, Scope, Token};
+pub use pool::{Changes, Hit, Pinned, Pool, Prefix, Watch, Writing};
+pub use tier::{BlockEvent, Tier, TierUsage};

@@ -1,5 +1,9 @@
 //! The `hearth.v1` gRPC API: generated code, and checked conversions to the pool's types.
 
+mod convert;
+
+pub use convert::{Malformed, decode_ids, encode_ids};
+
 /// Messages, clients and servers generated from `proto/hearth/v1`.
 #[allow(missing_docs, clippy::all)]
 pub mod v1 {

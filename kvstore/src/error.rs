@@ -1,0 +1,31 @@
+//! What can fail. Trouble with stored blocks is not here: it is a miss.
+
+use std::{io, path::PathBuf};
+
+/// Every DRAM slot is in use. Drop some guards and try again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("every block of the KV pool is in use")]
+pub struct PoolFull;
+
+/// Why a pool did not open. Each needs a change by the operator.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum OpenError {
+    #[error("a KV block cannot be empty")]
+    EmptyBlock,
+    #[error("{dram_bytes} bytes of DRAM are too few: this model needs at least {needed_bytes}")]
+    DramTooSmall { dram_bytes: u64, needed_bytes: u64 },
+    #[error("cannot reserve {dram_bytes} bytes of DRAM for the KV pool")]
+    Memory { dram_bytes: u64, source: io::Error },
+    #[error("the KV folder {} is in use by another process", dir.display())]
+    InUse { dir: PathBuf },
+    #[error(
+        "{} has format version {version}, from a newer Hearth: upgrade, or delete that folder",
+        dir.display()
+    )]
+    NewerFormat { dir: PathBuf, version: u32 },
+    #[error("cannot use the KV folder {}", dir.display())]
+    Folder { dir: PathBuf, source: io::Error },
+    #[error("cannot start a thread of the KV pool")]
+    Thread(#[source] io::Error),
+}

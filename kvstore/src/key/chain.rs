@@ -1,0 +1,74 @@
+//! Derives the keys of a token sequence, block by block. Along a chain the scope only narrows.
+
+use super::{BLOCK_TOKENS, BlockId, BlockKey, Digest, KeyRoot, Link, Token};
+
+/// Who may reuse a chain's blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Scope {
+    /// The authenticated tenant.
+    pub tenant: String,
+    /// Raised to make all of the tenant's earlier blocks unreachable.
+    pub purge_epoch: u64,
+    /// This many leading blocks are shared by all tenants. The rest are the tenant's.
+    pub global_blocks: usize,
+}
+
+impl Scope {
+    fn link(&self, parent: BlockId, depth: u64) -> Link {
+        let private = depth >= self.global_blocks as u64;
+        let mut digest = Digest::new("hearth.anchor");
+        digest.bytes(parent.as_bytes()).present(private);
+        if private {
+            digest.text(&self.tenant).number(self.purge_epoch);
+        }
+        // The edit record. These blocks are computed from their tokens alone, so it is absent.
+        digest.present(false);
+        Link { anchor: digest.finish(), parent, depth }
+    }
+}
+
+/// A position between two blocks of a sequence.
+#[derive(Clone, Debug)]
+pub struct Chain {
+    scope: Scope,
+    next: Link,
+}
+
+impl Chain {
+    /// The position before the first token.
+    pub fn new(root: KeyRoot, scope: Scope) -> Self {
+        Self { next: scope.link(BlockId(root.0), 0), scope }
+    }
+
+    /// The key of the next block, if it holds `tokens`.
+    ///
+    /// # Panics
+    /// Unless there are 1 to [`BLOCK_TOKENS`] tokens.
+    pub fn key(&self, tokens: &[Token]) -> BlockKey {
+        assert!((1..=BLOCK_TOKENS).contains(&tokens.len()), "a block of {} tokens", tokens.len());
+        BlockKey::new(self.next, tokens)
+    }
+
+    /// Moves past `key`, a whole block made at this position.
+    pub fn advance(&mut self, key: &BlockKey) {
+        debug_assert!(key.link == self.next && key.tokens.len() == BLOCK_TOKENS);
+        self.next = self.scope.link(key.id, self.next.depth + 1);
+    }
+
+    /// The keys of `tokens` from this position on, a partial last block included.
+    pub fn keys(&self, tokens: &[Token]) -> Vec<BlockKey> {
+        let mut link = self.next;
+        let keys = tokens.chunks(BLOCK_TOKENS).map(|block| {
+            let key = BlockKey::new(link, block);
+            link = self.scope.link(key.id, link.depth + 1);
+            key
+        });
+        keys.collect()
+    }
+
+    /// The ids of the whole blocks of `tokens`, from this position on.
+    pub fn block_ids(&self, tokens: &[Token]) -> Vec<BlockId> {
+        let whole = tokens.len() - tokens.len() % BLOCK_TOKENS;
+        self.keys(&tokens[..whole]).iter().map(BlockKey::id).collect()
+    }
+}

@@ -1,0 +1,127 @@
+//! A stand-in for an engine. Each token's KV is a hash of the whole prefix up to it, so a wrong,
+//! stale or misplaced block cannot pass for the right one.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use hearth_kvstore::{
+    BLOCK_TOKENS, Chain, KeyRoot, ModelIdentity, NvmeConfig, Pinned, Pool, PoolConfig, Prefix,
+    Scope, Tier, Token,
+};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+const TOKEN_BYTES: usize = 200;
+/// Not a multiple of the alignment, so that padding is exercised.
+pub const BLOCK_BYTES: usize = BLOCK_TOKENS * TOKEN_BYTES;
+pub const SLOT_BYTES: u64 = 8192;
+
+pub fn model() -> ModelIdentity {
+    ModelIdentity {
+        weights_digest: [7; 32],
+        adapter: None,
+        rope: "theta=10000".into(),
+        kv_dtype: "bf16".into(),
+        layout: "layers=2".into(),
+    }
+}
+
+pub fn scope(tenant: &str) -> Scope {
+    Scope { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0 }
+}
+
+pub fn chain() -> Chain {
+    Chain::new(KeyRoot::new(&model()), scope("acme"))
+}
+
+/// Sequences with different seeds share no token.
+pub fn sequence(seed: Token, tokens: usize) -> Vec<Token> {
+    (seed * 100_000..).take(tokens).collect()
+}
+
+pub fn memory_config(dram_slots: u64) -> PoolConfig {
+    PoolConfig { block_bytes: BLOCK_BYTES, dram_bytes: dram_slots * SLOT_BYTES, nvme: None }
+}
+
+pub fn config(dir: &Path, dram_slots: u64, nvme_slots: u64) -> PoolConfig {
+    let nvme = NvmeConfig { dir: dir.into(), capacity_bytes: nvme_slots * SLOT_BYTES };
+    PoolConfig { nvme: Some(nvme), ..memory_config(dram_slots) }
+}
+
+pub fn in_memory(dram_slots: u64) -> Pool {
+    Pool::open(memory_config(dram_slots)).unwrap()
+}
+
+pub fn on_disk(dir: &Path, dram_slots: u64, nvme_slots: u64) -> Pool {
+    Pool::open(config(dir, dram_slots, nvme_slots)).unwrap()
+}
+
+pub fn store_dir(dir: &Path) -> PathBuf {
+    dir.join(format!("blocks-v1-{BLOCK_BYTES}"))
+}
+
+pub fn slab(dir: &Path) -> PathBuf {
+    store_dir(dir).join("00000.slab")
+}
+
+pub fn slab_slots(dir: &Path) -> u64 {
+    fs::metadata(slab(dir)).unwrap().len() / SLOT_BYTES
+}
+
+pub fn used_slots(pool: &Pool, tier: Tier) -> u64 {
+    pool.usage().iter().find(|usage| usage.tier == tier).unwrap().used_bytes / SLOT_BYTES
+}
+
+fn kv(tokens: &[Token]) -> Vec<u8> {
+    let mut state = 0;
+    let rows = tokens.iter().map(|token| {
+        state = xxh3_64_with_seed(&token.to_le_bytes(), state);
+        state.to_le_bytes().repeat(TOKEN_BYTES / 8)
+    });
+    rows.collect::<Vec<_>>().concat()
+}
+
+/// Computes and publishes the blocks of `tokens`, for as long as there is room.
+pub fn store_in(pool: &Pool, chain: &Chain, tokens: &[Token]) -> Vec<Pinned> {
+    let kv = kv(tokens);
+    let blocks = chain.keys(tokens).into_iter().zip(kv.chunks(BLOCK_BYTES));
+    let published = blocks.map_while(|(key, bytes)| {
+        let mut slot = pool.allocate().ok()?;
+        slot[..bytes.len()].copy_from_slice(bytes);
+        Some(slot.publish(key))
+    });
+    published.collect()
+}
+
+pub fn store(pool: &Pool, tokens: &[Token]) -> Vec<Pinned> {
+    store_in(pool, &chain(), tokens)
+}
+
+pub fn save(pool: &Pool, tokens: &[Token]) {
+    store(pool, tokens);
+    pool.flush();
+}
+
+/// Asserts that `prefix` holds the right bytes for the start of `tokens`.
+pub fn check(prefix: &Prefix, tokens: &[Token]) {
+    assert!(prefix.blocks.iter().all(|hit| hit.tokens == BLOCK_TOKENS));
+    assert!(prefix.tail.iter().all(|hit| (1..BLOCK_TOKENS).contains(&hit.tokens)));
+    let hits = prefix.blocks.iter().chain(&prefix.tail);
+    let bytes: Vec<_> = hits.map(|hit| &hit.block[..hit.tokens * TOKEN_BYTES]).collect();
+    assert!(bytes.concat() == kv(&tokens[..prefix.tokens()]), "wrong bytes");
+}
+
+pub fn lookup(pool: &Pool, tokens: &[Token]) -> Prefix {
+    let prefix = pool.lookup(&chain(), tokens);
+    check(&prefix, tokens);
+    prefix
+}
+
+pub fn cached(pool: &Pool, tokens: &[Token]) -> usize {
+    lookup(pool, tokens).tokens()
+}
+
+pub fn tiers(prefix: &Prefix) -> Vec<Tier> {
+    prefix.blocks.iter().chain(&prefix.tail).map(|hit| hit.tier).collect()
+}

@@ -1,0 +1,11 @@
+//! The pool through its public API, on real files.
+
+#![allow(clippy::unwrap_used)]
+
+mod crash;
+mod damage;
+mod dram;
+mod fixture;
+mod keys;
+mod nvme;
+mod properties;

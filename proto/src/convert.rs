@@ -1,0 +1,167 @@
+//! Conversions between messages and the pool's types. Whatever comes off the wire is checked.
+
+use hearth_kvstore::{BlockEvent, BlockId, Chain, KeyRoot, Scope, Tier, TierUsage, Token};
+use tonic::Status;
+
+use crate::v1;
+
+/// A message that no correct peer sends. As a status it is `INVALID_ARGUMENT`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// A block id of this many bytes.
+    #[error("a block id has 32 bytes, not {0}")]
+    BlockId(usize),
+    /// A tier that is unset, or unknown to this version.
+    #[error("{0} is not a known tier")]
+    Tier(i32),
+}
+
+impl From<Malformed> for Status {
+    fn from(error: Malformed) -> Self {
+        Self::invalid_argument(error.to_string())
+    }
+}
+
+/// Block ids as a `repeated bytes` field.
+pub fn encode_ids(ids: &[BlockId]) -> Vec<Vec<u8>> {
+    ids.iter().map(|id| id.as_bytes().to_vec()).collect()
+}
+
+/// Reverses [`encode_ids`].
+pub fn decode_ids(ids: &[Vec<u8>]) -> Result<Vec<BlockId>, Malformed> {
+    ids.iter().map(|id| decode_id(id)).collect()
+}
+
+fn decode_id(bytes: &[u8]) -> Result<BlockId, Malformed> {
+    bytes.try_into().map(BlockId::from_bytes).map_err(|_| Malformed::BlockId(bytes.len()))
+}
+
+fn decode_tier(number: i32) -> Result<Tier, Malformed> {
+    v1::Tier::try_from(number).map_err(|_| Malformed::Tier(number))?.try_into()
+}
+
+impl From<Tier> for v1::Tier {
+    fn from(tier: Tier) -> Self {
+        match tier {
+            Tier::Hbm => Self::Hbm,
+            Tier::Dram => Self::Dram,
+            Tier::Nvme => Self::Nvme,
+        }
+    }
+}
+
+impl TryFrom<v1::Tier> for Tier {
+    type Error = Malformed;
+
+    fn try_from(tier: v1::Tier) -> Result<Self, Malformed> {
+        match tier {
+            v1::Tier::Hbm => Ok(Self::Hbm),
+            v1::Tier::Dram => Ok(Self::Dram),
+            v1::Tier::Nvme => Ok(Self::Nvme),
+            v1::Tier::Unspecified => Err(Malformed::Tier(tier.into())),
+        }
+    }
+}
+
+impl From<TierUsage> for v1::TierUsage {
+    fn from(usage: TierUsage) -> Self {
+        let TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes } = usage;
+        Self { tier: v1::Tier::from(tier).into(), capacity_bytes, used_bytes, pinned_bytes }
+    }
+}
+
+impl TryFrom<v1::TierUsage> for TierUsage {
+    type Error = Malformed;
+
+    fn try_from(usage: v1::TierUsage) -> Result<Self, Malformed> {
+        let v1::TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes } = usage;
+        Ok(Self { tier: decode_tier(tier)?, capacity_bytes, used_bytes, pinned_bytes })
+    }
+}
+
+impl From<BlockEvent> for v1::BlockEvent {
+    fn from(event: BlockEvent) -> Self {
+        Self {
+            block_id: event.id.as_bytes().to_vec(),
+            tier: v1::Tier::from(event.tier).into(),
+            removed: event.removed,
+        }
+    }
+}
+
+impl TryFrom<v1::BlockEvent> for BlockEvent {
+    type Error = Malformed;
+
+    fn try_from(event: v1::BlockEvent) -> Result<Self, Malformed> {
+        let v1::BlockEvent { block_id, tier, removed } = event;
+        Ok(Self { id: decode_id(&block_id)?, tier: decode_tier(tier)?, removed })
+    }
+}
+
+impl v1::Prompt {
+    /// A prompt with the ids of its whole blocks.
+    pub fn new(root: KeyRoot, scope: &Scope, tokens: Vec<Token>) -> Self {
+        Self {
+            block_ids: encode_ids(&Chain::new(root, scope.clone()).block_ids(&tokens)),
+            tokens,
+            tenant: scope.tenant.clone(),
+            purge_epoch: scope.purge_epoch,
+            // No prompt has that many blocks, so the ids are the same.
+            global_blocks: u32::try_from(scope.global_blocks).unwrap_or(u32::MAX),
+        }
+    }
+
+    /// The scope that the block ids claim to be derived in.
+    pub fn scope(&self) -> Scope {
+        Scope {
+            tenant: self.tenant.clone(),
+            purge_epoch: self.purge_epoch,
+            global_blocks: self.global_blocks as usize,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_kvstore::ModelIdentity;
+
+    use super::*;
+
+    #[test]
+    fn events_and_usage_survive_the_wire() {
+        for tier in [Tier::Hbm, Tier::Dram, Tier::Nvme] {
+            let event = BlockEvent { id: BlockId::from_bytes([9; 32]), tier, removed: true };
+            assert_eq!(v1::BlockEvent::from(event).try_into(), Ok(event));
+            let usage = TierUsage { tier, capacity_bytes: 3, used_bytes: 2, pinned_bytes: 1 };
+            assert_eq!(v1::TierUsage::from(usage).try_into(), Ok(usage));
+        }
+    }
+
+    #[test]
+    fn malformed_fields_are_refused() {
+        let status = Status::from(decode_ids(&[vec![0; 32], vec![0; 31]]).unwrap_err());
+        assert_eq!(status.code(), tonic::Code::InvalidArgument);
+        assert_eq!(status.message(), "a block id has 32 bytes, not 31");
+        for tier in [0, 99] {
+            let event = v1::BlockEvent { block_id: vec![0; 32], tier, removed: false };
+            assert_eq!(BlockEvent::try_from(event), Err(Malformed::Tier(tier)));
+        }
+    }
+
+    #[test]
+    fn a_prompt_carries_all_that_its_ids_depend_on() {
+        let root = KeyRoot::new(&ModelIdentity {
+            weights_digest: [1; 32],
+            adapter: None,
+            rope: String::new(),
+            kv_dtype: String::new(),
+            layout: String::new(),
+        });
+        let scope = Scope { tenant: "acme".into(), purge_epoch: 3, global_blocks: 1 };
+        let prompt = v1::Prompt::new(root, &scope, (0..70).collect());
+        assert_eq!(prompt.scope(), scope);
+        assert_eq!(prompt.block_ids.len(), 2);
+        let derived = Chain::new(root, prompt.scope()).block_ids(&prompt.tokens);
+        assert_eq!(decode_ids(&prompt.block_ids), Ok(derived));
+    }
+}
