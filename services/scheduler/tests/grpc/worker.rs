@@ -1,0 +1,76 @@
+//! A worker with no engine: a real pool behind the pool service, on a loopback port.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{StreamExt, stream, stream::BoxStream};
+use hearth_kvstore::Pool;
+use hearth_proto::v1::{
+    GetUsageRequest, GetUsageResponse, WatchBlocksRequest, WatchBlocksResponse,
+    pool_service_server::PoolService,
+};
+use parking_lot::Mutex;
+use tonic::{Request, Response, Status};
+
+#[derive(Clone)]
+pub struct Worker {
+    /// Replacing it is a restart: open streams end.
+    pub pool: Arc<Mutex<Pool>>,
+    /// Set to lose the next message that has events.
+    pub lose_events: Arc<AtomicBool>,
+}
+
+impl Worker {
+    pub fn new(pool: Pool) -> Self {
+        Self { pool: Arc::new(Mutex::new(pool)), lose_events: Arc::default() }
+    }
+
+    pub fn pool(&self) -> Pool {
+        self.pool.lock().clone()
+    }
+}
+
+#[tonic::async_trait]
+impl PoolService for Worker {
+    type WatchBlocksStream = BoxStream<'static, Result<WatchBlocksResponse, Status>>;
+
+    async fn watch_blocks(
+        &self,
+        _: Request<WatchBlocksRequest>,
+    ) -> Result<Response<Self::WatchBlocksStream>, Status> {
+        let (worker, pool) = (self.clone(), self.pool());
+        let (incarnation, mut watch) = (pool.incarnation(), pool.watch());
+        let messages = (0..).map_while(move |sequence| {
+            let changes = watch.drain();
+            let lost =
+                !changes.events.is_empty() && worker.lose_events.swap(false, Ordering::SeqCst);
+            let message = WatchBlocksResponse {
+                incarnation,
+                sequence,
+                reset: changes.reset,
+                events: changes.events.into_iter().map(Into::into).collect(),
+                load: None,
+            };
+            (worker.pool().incarnation() == incarnation).then_some((!lost).then_some(message))
+        });
+        let paced = stream::iter(messages).filter_map(async |message| {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+            message.map(Ok)
+        });
+        Ok(Response::new(paced.boxed()))
+    }
+
+    async fn get_usage(
+        &self,
+        _: Request<GetUsageRequest>,
+    ) -> Result<Response<GetUsageResponse>, Status> {
+        let pool = self.pool();
+        let tiers = pool.usage().into_iter().map(Into::into).collect();
+        Ok(Response::new(GetUsageResponse { incarnation: pool.incarnation(), tiers }))
+    }
+}
