@@ -1,1 +1,17 @@
-//! What every Hearth process needs.
+//! What every Hearth process needs: credentials, membership, gRPC plumbing, logs and shutdown.
+
+mod membership;
+mod peers;
+mod secret;
+mod serve;
+mod shutdown;
+mod telemetry;
+mod tenants;
+
+pub use membership::{Member, Membership, Role};
+pub use peers::{PeerChannel, Peers};
+pub use secret::ClusterSecret;
+pub use serve::{ServeError, serve_grpc};
+pub use shutdown::{drain, shutdown_on_signal};
+pub use telemetry::{LogFilterError, init_telemetry};
+pub use tenants::{Tenant, Tenants, TenantsError};

@@ -1,0 +1,58 @@
+//! Connections to the cluster's other services: one per address, shared by every caller.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tonic::Status;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::ClusterSecret;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Far above any cluster's size, so only the addresses of departed members can add up to it.
+const MAX_CHANNELS: usize = 4096;
+
+/// A connection that adds the cluster's secret to each call. Any generated client takes it.
+pub type PeerChannel = InterceptedService<Channel, ClusterSecret>;
+
+/// Hands out connections to other members.
+#[derive(Clone, Debug)]
+pub struct Peers {
+    secret: ClusterSecret,
+    channels: Arc<Mutex<HashMap<String, Channel>>>,
+}
+
+impl Peers {
+    /// Connections made through it show `secret`.
+    pub fn new(secret: ClusterSecret) -> Self {
+        Self { secret, channels: Arc::default() }
+    }
+
+    /// The connection to `host:port`. It opens on its first call, and again after a failure.
+    pub fn channel(&self, address: &str) -> Result<PeerChannel, Status> {
+        let mut channels = self.channels.lock();
+        let channel = match channels.get(address) {
+            Some(channel) => channel.clone(),
+            None => {
+                let channel = endpoint(address)?.connect_lazy();
+                if channels.len() == MAX_CHANNELS {
+                    // Calls in flight keep their own handles, and live members are dialled again.
+                    channels.clear();
+                }
+                channels.insert(address.to_owned(), channel.clone());
+                channel
+            }
+        };
+        Ok(InterceptedService::new(channel, self.secret.clone()))
+    }
+}
+
+fn endpoint(address: &str) -> Result<Endpoint, Status> {
+    let endpoint = Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|_| Status::invalid_argument(format!("{address:?} is not a host and port")))?;
+    Ok(endpoint.tcp_nodelay(true).connect_timeout(CONNECT_TIMEOUT))
+}
