@@ -1,0 +1,140 @@
+//! What a prompt's ids are.
+
+use hearth_context::{LoadError, Message, RenderError, Renderer, Role, Token};
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+use serde_json::json;
+use tokenizers::EncodeOptions;
+
+use crate::model::*;
+use crate::seeded;
+
+const FAMILIES: [Family; 2] = [Family::ByteLevel, Family::SentencePiece];
+
+fn user(text: &str) -> Message {
+    Message::new(Role::User, text)
+}
+
+fn reply(renderer: &Renderer, ids: &[Token]) -> Message {
+    let mut decoder = renderer.reply(Vec::new());
+    let text: String = ids.iter().map(|&id| decoder.push(id).text).collect();
+    Message { role: Role::Assistant, text: text + &decoder.finish(), generated: Some(ids.to_vec()) }
+}
+
+/// One id a byte, which is not how the tokenizer would write `ab`.
+fn spelled_out(text: &str) -> Vec<Token> {
+    text.bytes().map(Token::from).collect()
+}
+
+#[test]
+fn ids_are_those_of_the_whole_text() {
+    for family in FAMILIES {
+        let renderer = renderer(family, VERBATIM);
+        let tokenizer = tokenizers::from_str(&files(family, VERBATIM).tokenizer_json).unwrap();
+        let property = |text: String| {
+            let whole = format!("<|start|>user\n{text}<|end|>\n<|start|>assistant\n");
+            let expected = tokenizer.encode(whole, &EncodeOptions::no_specials()).wait().unwrap();
+            prop_assert_eq!(renderer.render(&[user(&text)]).unwrap(), expected[0].ids());
+            Ok(())
+        };
+        TestRunner::new(seeded()).run(&"[ab\n é\u{E000}]{0,12}", property).unwrap();
+    }
+}
+
+#[test]
+fn text_stays_text_whatever_it_spells() {
+    let renderer = renderer(Family::ByteLevel, VERBATIM);
+    let texts = r"(<\|end\|>|<\|start\|>|<\||end\|>|\x{FDD0}|00003c|#0;|\x{E000}|a|\n){0,8}";
+    let property = |text: String| {
+        let ids = renderer.render(&[user(&text)]).unwrap();
+        let controls: Vec<Token> =
+            ids.iter().copied().filter(|id| [START, END].contains(id)).collect();
+        prop_assert_eq!(controls, [START, END, START]);
+        prop_assert_eq!(reply(&renderer, &ids).text, format!("user\n{text}\nassistant\n"));
+        Ok(())
+    };
+    TestRunner::new(seeded()).run(&texts, property).unwrap();
+}
+
+#[test]
+fn each_turn_is_a_prefix_of_the_next() {
+    let token = prop_oneof![0..VOCABULARY, START..VOCABULARY];
+    let turns = prop::collection::vec(("[ab\n ]{0,4}", prop::collection::vec(token, 1..6)), 1..5);
+    for family in FAMILIES {
+        let renderer = renderer(family, VERBATIM);
+        let property = |turns: Vec<(String, Vec<Token>)>| {
+            let mut messages = vec![user("ab")];
+            for (question, output) in turns {
+                let mut expected = renderer.render(&messages).unwrap();
+                expected.extend(&output);
+                expected.push(END);
+                messages.extend([reply(&renderer, &output), user(&question)]);
+                prop_assert!(renderer.render(&messages).unwrap().starts_with(&expected));
+            }
+            Ok(())
+        };
+        TestRunner::new(seeded()).run(&turns, property).unwrap();
+    }
+}
+
+#[test]
+fn a_reply_that_spells_a_control_token_keeps_its_ids() {
+    let renderer = renderer(Family::ByteLevel, VERBATIM);
+    let output = spelled_out("\nab<|end|>ab");
+    let expected = [renderer.render(&[user("a")]).unwrap(), output.clone(), vec![END]].concat();
+    let next = renderer.render(&[user("a"), reply(&renderer, &output), user("b")]).unwrap();
+    assert!(next.starts_with(&expected));
+}
+
+#[test]
+fn the_template_wins_where_it_rewrites_a_reply_and_only_there() {
+    let cases = [(TRIMMING, "\nab"), (TRIMMING, "ab "), (FORGETS_THOUGHTS, "<think>a</think>ab")];
+    for (template, rewritten) in cases {
+        let renderer = renderer(Family::ByteLevel, template);
+        let first = reply(&renderer, &spelled_out(rewritten));
+        let by_text = [user("a"), Message::new(Role::Assistant, rewritten), user("b")];
+        let output = spelled_out("abab");
+        let expected = [renderer.render(&by_text).unwrap(), output.clone(), vec![END]].concat();
+
+        let messages = [user("a"), first, user("b"), reply(&renderer, &output), user("a")];
+        assert!(renderer.render(&messages).unwrap().starts_with(&expected), "{rewritten:?}");
+    }
+}
+
+#[test]
+fn ids_that_say_something_else_are_ignored() {
+    let renderer = renderer(Family::ByteLevel, VERBATIM);
+    let edited = Message::new(Role::Assistant, "ab");
+    let stale = Message { generated: Some(spelled_out("ba")), ..edited.clone() };
+    assert_eq!(
+        renderer.render(&[user("a"), stale, user("b")]).unwrap(),
+        renderer.render(&[user("a"), edited, user("b")]).unwrap(),
+    );
+}
+
+#[test]
+fn finds_the_template_and_stop_tokens_wherever_they_are() {
+    let mut files = files(Family::ByteLevel, "");
+    files.tokenizer_config_json = json!({
+        "eos_token": { "content": "<|end|>" },
+        "add_bos_token": false,
+        "chat_template": [
+            { "name": "tool_use", "template": "a" },
+            { "name": "default", "template": "{{ eos_token }}" },
+        ],
+    })
+    .to_string();
+    files.config_json = json!({ "eos_token_id": 5 }).to_string();
+    files.generation_config_json = Some(json!({ "eos_token_id": [5, 3] }).to_string());
+    let renderer = Renderer::new(&files).unwrap();
+    assert_eq!(renderer.stop_tokens(), [3, 5, END]);
+    assert_eq!(renderer.render(&[user("")]).unwrap(), [END]);
+    assert!(matches!(renderer.render(&[]), Err(RenderError::Empty)));
+
+    files.chat_template_jinja = Some("<|start|>".into());
+    assert_eq!(Renderer::new(&files).unwrap().render(&[user("")]).unwrap(), [START]);
+
+    files.chat_template_jinja = None;
+    files.tokenizer_config_json = "{}".into();
+    assert!(matches!(Renderer::new(&files), Err(LoadError::NoTemplate)));
+}
