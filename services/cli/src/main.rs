@@ -1,2 +1,80 @@
-//! The `hearth` command.
-fn main() {}
+//! The `hearth` command: the server, its operator's commands and its benchmarks.
+
+mod bench;
+mod chat;
+mod client;
+mod demo;
+mod model;
+mod output;
+mod pool;
+mod text_file;
+mod up;
+
+use std::io;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+
+/// Serves LLM agents and keeps their context warm.
+#[derive(Parser)]
+#[command(version)]
+struct Hearth {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model, with every role in this process
+    Up(up::Args),
+    /// Talk to a running server, one message a line
+    Chat(chat::Args),
+    /// Show the size and use of each tier of the KV pool
+    Pool(pool::Args),
+    /// Start a throw-away server and play a short agent session on it
+    Demo(demo::Args),
+    /// Measure a server or the engine
+    #[command(subcommand)]
+    Bench(bench::Command),
+}
+
+fn main() -> ExitCode {
+    match run(Hearth::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // As under `| head`: the reader has what it wanted.
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    hearth_cluster::init_telemetry()?;
+    // These threads only move requests and tokens. The cores are for the engine.
+    let threads = (std::thread::available_parallelism()?.get() / 4).clamp(2, 8);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Up(args) => up::run(args).await,
+            Command::Chat(args) => chat::run(args).await,
+            Command::Pool(args) => pool::run(args).await,
+            Command::Demo(args) => demo::run(args).await,
+            Command::Bench(command) => bench::run(command).await,
+        }
+    });
+    // An interrupted load, or a read of standard input, must not keep the process alive.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}
+
+fn report(error: &anyhow::Error) {
+    eprintln!("error: {}", output::printable(&format!("{error:#}")));
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

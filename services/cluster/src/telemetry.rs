@@ -6,8 +6,9 @@ use tracing_subscriber::EnvFilter;
 
 const VARIABLE: &str = "HEARTH_LOG";
 
-/// A target matches by prefix, so `hearth` covers all of our crates.
-const DEFAULT_FILTER: &str = "warn,hearth=info";
+/// A target matches by prefix, so `hearth` covers all of our crates. Libraries warn of things that an
+/// operator cannot act on, such as the gaps in a model's vocabulary.
+const DEFAULT_FILTER: &str = "error,hearth=info";
 
 /// `HEARTH_LOG` is not a filter.
 #[derive(Debug, thiserror::Error)]

@@ -1,0 +1,32 @@
+//! `hearth bench`: measurements of a whole server, and of the engine alone.
+
+mod engine;
+mod replay;
+
+use crate::model;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Replay recorded agent sessions against any Chat Completions server
+    Replay(replay::Args),
+    /// Time the built-in engine's prefill and decode, with no server
+    Engine {
+        #[command(flatten)]
+        model: model::Choice,
+        #[command(flatten)]
+        args: engine::Args,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Replay(args) => replay::run(args).await,
+        Command::Engine { model, args, json } => {
+            let folder = model::locate(&model.name).await?;
+            tokio::task::spawn_blocking(move || engine::run(&args, &folder, json)).await?
+        }
+    }
+}

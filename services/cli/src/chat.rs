@@ -1,0 +1,88 @@
+//! `hearth chat`: one user message for each line of standard input. Only replies go to standard output.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Context;
+use hearth_proto::v1::Role;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::client::{ReplyOptions, Server, Session, Turn, tier_name};
+use crate::{output, text_file};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    server: Server,
+    /// Resume this session, or start it [default: a new one]
+    #[arg(long, env = "HEARTH_SESSION", value_name = "ID")]
+    session: Option<String>,
+    /// The system prompt of a new session
+    #[arg(long, env = "HEARTH_SYSTEM", value_name = "TEXT")]
+    system: Option<String>,
+    #[command(flatten)]
+    reply: ReplyOptions,
+    /// Print one JSON line for each turn
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let connection = args.server.connect().await?;
+    let mut session =
+        Session::open(connection, args.session.as_deref(), args.system.as_deref()).await?;
+    let interactive = io::stdin().is_terminal() && !args.json;
+    if !args.json {
+        eprintln!("Session {}. End with Ctrl-D, and resume with --session.", session.id());
+    }
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    loop {
+        if interactive {
+            eprint!("\n> ");
+        }
+        let Some(line) = lines.next_line().await.context("cannot read standard input")? else {
+            return Ok(());
+        };
+        let message = text_file::without_mark(&line);
+        if message.trim().is_empty() {
+            continue;
+        }
+        match take_turn(&mut session, message, &args).await {
+            // A failed turn leaves the session as it was, so a person can try again.
+            Err(error) if interactive => crate::report(&error),
+            result => result?,
+        }
+    }
+}
+
+async fn take_turn(session: &mut Session, message: &str, args: &Args) -> anyhow::Result<()> {
+    if args.json {
+        let turn = session.send(Role::User, message, &args.reply, |_| Ok(())).await?;
+        output::print_json(&to_json(session.id(), &turn))?;
+    } else {
+        let turn = session.send(Role::User, message, &args.reply, output::print).await?;
+        output::print("\n")?;
+        eprintln!("{}", turn.summary());
+    }
+    Ok(())
+}
+
+fn to_json(session_id: &str, turn: &Turn) -> serde_json::Value {
+    let cached_by_tier: serde_json::Map<_, _> = (turn.usage.cached_by_tier.iter())
+        .map(|share| (tier_name(share.tier()), share.tokens.into()))
+        .collect();
+    let finish_reason = turn.finish_reason.as_str_name().trim_start_matches("FINISH_REASON_");
+    json!({
+        "session_id": session_id,
+        "text": turn.text,
+        "prompt_tokens": turn.usage.prompt_tokens,
+        "cached_tokens": turn.usage.cached_tokens,
+        "tier": turn.tier(),
+        "cached_by_tier": cached_by_tier,
+        "output_tokens": turn.output_tokens,
+        "finish_reason": finish_reason.to_lowercase(),
+        "ttft_ms": output::round(turn.ttft_ms, 3),
+        // The gateway sends every history whole.
+        "compactions": [],
+    })
+}

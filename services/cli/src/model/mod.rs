@@ -1,0 +1,114 @@
+//! From a `--model` value to a folder that holds every file needed. A model that is already on disk
+//! costs no network call.
+
+mod hub;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use hearth_context::{ModelFiles, Renderer};
+use serde::Deserialize;
+
+use crate::text_file;
+
+pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The `--model` flag of the commands that read no config file.
+#[derive(clap::Args)]
+pub struct Choice {
+    /// A Hugging Face model, or a folder
+    #[arg(long = "model", env = "HEARTH_MODEL", value_name = "ID|DIR", default_value = DEFAULT)]
+    pub name: String,
+}
+
+/// The folder of `model`, which is downloaded if it has to be.
+pub async fn locate(model: &str) -> anyhow::Result<PathBuf> {
+    let folder = Path::new(model);
+    if folder.is_dir() {
+        check_complete(folder)?;
+        return Ok(folder.to_owned());
+    }
+    let repository = hub::Repository::new(model)?;
+    match repository.cached().await {
+        Some(folder) if check_complete(&folder).is_ok() => Ok(folder),
+        _ => repository.download().await,
+    }
+}
+
+/// Builds the tokenizer and template of the model in `folder`.
+pub fn load_renderer(folder: &Path) -> anyhow::Result<Renderer> {
+    let required = |name| text_file::read(&folder.join(name));
+    let optional = |name| folder.join(name).exists().then(|| required(name)).transpose();
+    Ok(Renderer::new(&ModelFiles {
+        tokenizer_json: required(TOKENIZER)?,
+        tokenizer_config_json: required(TOKENIZER_CONFIG)?,
+        chat_template_jinja: optional(CHAT_TEMPLATE)?,
+        config_json: required(CONFIG)?,
+        generation_config_json: optional(GENERATION_CONFIG)?,
+    })?)
+}
+
+fn check_complete(folder: &Path) -> anyhow::Result<()> {
+    let weights = weight_files(folder)?;
+    let weights = weights.iter().map(String::as_str);
+    for name in [CONFIG, TOKENIZER, TOKENIZER_CONFIG].into_iter().chain(weights) {
+        ensure!(folder.join(name).is_file(), "the model folder {} has no {name}", folder.display());
+    }
+    Ok(())
+}
+
+/// The one usual file or, in its place, the shards that the folder's index lists.
+fn weight_files(folder: &Path) -> anyhow::Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let path = folder.join(WEIGHTS_INDEX);
+    if folder.join(WEIGHTS).exists() || !path.exists() {
+        return Ok(BTreeSet::from([WEIGHTS.to_owned()]));
+    }
+    let index: Index = serde_json::from_str(&text_file::read(&path)?)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    for shard in &shards {
+        let beside_index = Path::new(shard).file_name() == Some(shard.as_ref());
+        ensure!(beside_index, "{} names {shard:?}, which is outside its folder", path.display());
+    }
+    Ok(shards)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_folder_is_complete_only_with_every_shard() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+        let complaint = || check_complete(folder.path()).unwrap_err().to_string();
+        assert!(complaint().ends_with("has no config.json"));
+        for name in [CONFIG, TOKENIZER, TOKENIZER_CONFIG, "one.safetensors"] {
+            write(name, "");
+        }
+        assert!(complaint().ends_with("has no model.safetensors"));
+
+        write(WEIGHTS_INDEX, r#"{"weight_map": {"a": "../one.safetensors"}}"#);
+        assert!(complaint().ends_with("outside its folder"));
+        write(WEIGHTS_INDEX, r#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#);
+        assert!(complaint().ends_with("has no two.safetensors"));
+        write("two.safetensors", "");
+        check_complete(folder.path()).unwrap();
+    }
+}
