@@ -22,12 +22,11 @@ You have two tools. read_log shows the end of a service's log. disk_usage shows 
 folder. Never delete a database. Rely only on what the tools show. Answer in one short sentence.";
 
 const SCRIPT: [(Role, &str); 4] = [
-    (Role::User, "Alert: the orders service is failing. Where does it keep its database?"),
+    (Role::User, "Alert: the orders service is failing. What does that service do?"),
     (
         Role::Tool,
         "read_log(orders) returned:\n\
-         02:14:07 INFO order 5512 saved\n\
-         02:15:31 ERROR cannot save order 5513: the disk is full",
+         02:15:31 ERROR cannot save the order: the disk is full",
     ),
     (Role::Tool, "disk_usage() returned:\nOld backups take 97 GB of the 100 GB disk."),
     (Role::User, "What should we delete to free space?"),
