@@ -40,6 +40,17 @@ pub enum Queries {
 }
 
 impl Queries {
+    /// The indices of these rows in the whole batch.
+    pub fn rows(self, spans: &[Span]) -> Vec<u32> {
+        let mut rows = Vec::new();
+        let mut first = 0;
+        for span in spans {
+            rows.extend(self.within(span).map(|offset| (first + offset) as u32));
+            first += span.tokens.len();
+        }
+        rows
+    }
+
     /// The offsets of these rows in `span.tokens`.
     pub fn within(self, span: &Span) -> Range<usize> {
         let count = span.tokens.len();

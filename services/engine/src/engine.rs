@@ -63,9 +63,11 @@ impl Engine {
         self.0.0.model.key_root()
     }
 
-    /// Refuses a request that [`Self::submit`] could never accept.
+    /// Refuses a new request as [`Self::submit`] would, before a prefill is spent on it elsewhere.
     pub fn check(&self, request: &Request) -> Result<(), Refusal> {
-        self.0.0.room_for_reply(request).map(drop)
+        self.0.0.room_for_reply(request)?;
+        let is_full = self.0.0.admission.lock().as_ref().is_some_and(Admission::is_full);
+        if is_full { Err(Refusal::Busy) } else { Ok(()) }
     }
 
     /// Queues one stage of a request. Dropping the receiver cancels it, and keeps its KV as cache.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use candle_core::Tensor;
+use candle_core::{DType, Device, Tensor};
 use hearth_kvstore::{KeyRoot, ModelIdentity};
 
 use crate::{
@@ -73,35 +73,37 @@ impl Model {
     pub(crate) fn forward(&self, spans: &mut [Span]) -> candle_core::Result<Vec<f32>> {
         let tokens: Vec<_> = spans.iter().flat_map(|span| span.tokens).copied().collect();
         let rotations = self.rope.at(spans.iter().flat_map(Span::positions));
+        let Config { intermediate_size, query_heads, head_size, .. } = self.config;
+        let buffer =
+            |rows: usize, width: usize| Tensor::zeros((rows, width), DType::F32, &Device::Cpu);
+
         let mut hidden = self.embeddings.embed(&tokens)?;
+        let qkv = buffer(tokens.len(), KvLayout::new(&self.config).qkv_width())?;
+        let mut attended = buffer(tokens.len(), query_heads * head_size)?;
+        let mut gated = buffer(tokens.len(), intermediate_size)?;
+        let mut queries = Queries::All;
         for (index, layer) in self.layers.iter().enumerate() {
-            let queries =
-                if index + 1 < self.layers.len() { Queries::All } else { Queries::Sampled };
-            let qkv = layer.qkv.project(&hidden, &layer.attention_norm)?;
-            let attended = layer.attention.forward(&qkv, &rotations, spans, queries)?;
-            if attended.dim(0)? == 0 {
-                return Ok(Vec::new());
+            layer.qkv.project(&hidden, &layer.attention_norm, &qkv)?;
+            if index + 1 == self.layers.len() {
+                queries = Queries::Sampled;
+                let rows = queries.rows(spans);
+                (attended, gated) =
+                    (attended.narrow(0, 0, rows.len())?, gated.narrow(0, 0, rows.len())?);
+                hidden = hidden.index_select(&Tensor::new(rows, hidden.device())?, 0)?;
             }
-            if queries == Queries::Sampled {
-                hidden = sampled_rows(&hidden, spans)?;
-            }
+            layer.attention.forward(&qkv, &rotations, spans, queries, &attended)?;
             layer.attention_output.project_onto(&attended, &hidden)?;
-            let gated = layer.gate_and_up.project(&hidden, &layer.mlp_norm)?;
+            layer.gate_and_up.project(&hidden, &layer.mlp_norm, &gated)?;
             layer.down.project_onto(&gated, &hidden)?;
         }
-        let output = self.output.as_ref().unwrap_or(&self.embeddings);
-        output.project(&hidden, &self.final_norm)?.flatten_all()?.to_vec1()
+        let logits = buffer(hidden.dim(0)?, self.config.vocabulary)?;
+        self.output.as_ref().unwrap_or(&self.embeddings).project(
+            &hidden,
+            &self.final_norm,
+            &logits,
+        )?;
+        logits.flatten_all()?.to_vec1()
     }
-}
-
-fn sampled_rows(hidden: &Tensor, spans: &[Span]) -> candle_core::Result<Tensor> {
-    let mut rows = Vec::new();
-    let mut first = 0;
-    for span in spans {
-        rows.extend(Queries::Sampled.within(span).map(|offset| (first + offset) as u32));
-        first += span.tokens.len();
-    }
-    hidden.index_select(&Tensor::new(rows, hidden.device())?, 0)
 }
 
 struct Loader<'a> {

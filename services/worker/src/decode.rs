@@ -3,7 +3,7 @@
 //! Nothing is sent until the hand-off has arrived whole, so a prefill worker that fails costs time
 //! and never a token.
 
-use futures::{StreamExt, stream, stream::BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use hearth_cluster::Peers;
 use hearth_engine::{Engine, Event, Stage};
 use hearth_kvstore::Pinned;
@@ -22,6 +22,7 @@ use crate::{
     load::{Counted, Load},
 };
 
+#[derive(Clone)]
 pub struct Decoder {
     pub engine: Engine,
     pub load: Load,
@@ -53,21 +54,32 @@ impl DecodeService for Decoder {
         let job = job.unwrap_or_default();
         let request = job::request(&self.engine, &job)?;
         self.engine.check(&request).map_err(job::refused)?;
-        let decoding = self.load.decode();
 
+        // The response starts before the prefill ends, so that the caller can cancel that too.
+        let replies = stream::once(self.clone().start(job, request, prefill_address)).try_flatten();
+        Ok(Response::new(replies.map_ok(|reply| DecodeResponse { event: Some(reply) }).boxed()))
+    }
+}
+
+impl Decoder {
+    async fn start(
+        self,
+        job: v1::Job,
+        request: hearth_engine::Request,
+        prefill_address: String,
+    ) -> Result<impl Stream<Item = Result<Reply, Status>>, Status> {
+        let decoding = self.load.decode();
         let (mut stage, mut opening) = (Stage::Whole, Vec::new());
         if !prefill_address.is_empty() {
             match self.take_hand_off(&prefill_address, job).await {
                 Ok(HandOff { usage, first_token, blocks }) => {
-                    stage = Stage::Decode {
-                        first_token: first_token.as_ref().map(|first| first.token),
-                        blocks,
-                    };
+                    let first = first_token.as_ref().map(|first| first.token);
+                    stage = Stage::Decode { first_token: first, blocks };
                     opening.push(Reply::Prompt(usage));
                     opening.extend(first_token.map(Reply::Token));
                 }
                 Err(status) => {
-                    tracing::warn!(prefill_address, %status, "no hand-off; prefilling here")
+                    tracing::warn!(prefill_address, %status, "no hand-off; prefilling here");
                 }
             }
         }
@@ -76,13 +88,10 @@ impl DecodeService for Decoder {
 
         let generation = Generation { events, prefilling, _decoding: decoding };
         let rest =
-            stream::unfold(Some(generation), async |generation| Some(generation?.next().await));
-        let replies = stream::iter(opening).map(Ok).chain(rest);
-        Ok(Response::new(replies.map(|reply| Ok(DecodeResponse { event: Some(reply?) })).boxed()))
+            stream::unfold(Some(generation), |generation| async { Some(generation?.next().await) });
+        Ok(stream::iter(opening).map(Ok).chain(rest))
     }
-}
 
-impl Decoder {
     async fn take_hand_off(&self, address: &str, job: v1::Job) -> Result<HandOff, Status> {
         let attempt_id = job.attempt_id.clone();
         let mut client = PrefillServiceClient::new(self.peers.channel(address)?);

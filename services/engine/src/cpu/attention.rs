@@ -16,7 +16,7 @@ use super::{
     simd::Simd,
     softmax::{STRETCH_BLOCKS, STRETCH_TOKENS, Softmax},
     threads::{self, SharedOutput},
-    tile::{Columns, LINE_PAIRS, Product, STRIDE_PAIRS, TILE_ROWS, tiles_of},
+    tile::{Columns, Product, STRIDE_PAIRS, TILE_ROWS, tiles_of},
 };
 use crate::batch::{Queries, Span};
 
@@ -32,8 +32,14 @@ struct Task<'a> {
     output_row: usize,
 }
 
-/// Returns one row of attended heads for each of `queries`.
-pub fn attend<S: Simd>(simd: S, heads: Heads, spans: &[Span], queries: Queries) -> Vec<f32> {
+/// Writes one row of attended heads for each of `queries`.
+pub fn attend<S: Simd>(
+    simd: S,
+    heads: Heads,
+    spans: &[Span],
+    queries: Queries,
+    attended: &mut [f32],
+) {
     let layout = heads.layout;
     let task_tokens = (TASK_ROWS * layout.kv_heads / layout.query_heads).max(1);
     let mut tasks = Vec::new();
@@ -56,15 +62,13 @@ pub fn attend<S: Simd>(simd: S, heads: Heads, spans: &[Span], queries: Queries) 
     // One head at a time stays in cache, and small tasks last let the threads finish together.
     tasks.sort_by_key(|task| (task.kv_head, Reverse(task.positions.len() * task.positions.end)));
 
-    let mut attended = vec![0.0; output_row * layout.query_heads * layout.head_size];
-    let output = SharedOutput::new(&mut attended);
+    let output = SharedOutput::new(attended);
     threads::for_each(tasks.iter(), |task| {
         simd.enter(
             #[inline(always)]
             || task.run(simd, heads, &output),
         );
     });
-    attended
 }
 
 impl Task<'_> {
@@ -95,11 +99,6 @@ impl Task<'_> {
         let mut scores = [0.0; TILE_ROWS * STRETCH_TOKENS];
         let mut weights = [0; TILE_ROWS * STRETCH_TOKENS / 2];
         let tiles = tiles_of(0..rows);
-        let products = tiles.len() * (STRETCH_TOKENS + width) / S::TILE_COLUMNS;
-        let share = layout
-            .page_pairs()
-            .div_ceil((products / STRETCH_BLOCKS).max(1))
-            .next_multiple_of(LINE_PAIRS);
         let blocks = self.positions.end.div_ceil(BLOCK_TOKENS);
         for first_block in (0..blocks).step_by(STRETCH_BLOCKS) {
             let count = STRETCH_BLOCKS.min(blocks - first_block);
@@ -111,24 +110,27 @@ impl Task<'_> {
                     self.kv_head,
                 )
             });
-            let mut upcoming =
-                (first_block + count..blocks.min(first_block + 2 * count)).flat_map(|block| {
-                    layout.page_of(self.span.block(block), layer, self.kv_head).chunks(share)
-                });
+            let next: [_; STRETCH_BLOCKS] = std::array::from_fn(|index| {
+                let block = first_block + STRETCH_BLOCKS + index;
+                let page = (block < blocks)
+                    .then(|| layout.page_of(self.span.block(block), layer, self.kv_head));
+                page.map(|page| page.split_at(page.len() / 2)).unwrap_or_default()
+            });
+            let (next_keys, next_values) =
+                (next.map(|halves| halves.0), next.map(|halves| halves.1));
 
             for tile in tiles.clone() {
-                for first_token in (0..count * BLOCK_TOKENS).step_by(S::TILE_COLUMNS) {
-                    let product = Product {
-                        rows: tile.len(),
-                        left: &queries[tile.start * width / 2..],
-                        left_pitch: width / 2,
-                        strides: width / 2 / STRIDE_PAIRS,
-                        output: &mut scores[first_token..],
-                        output_pitch: STRETCH_TOKENS,
-                        upcoming: upcoming.next().unwrap_or_default(),
-                    };
-                    product.multiply(simd, Keys { pages: &pages, first_token, lanes: S::LANES });
-                }
+                let product = Product {
+                    rows: tile.len(),
+                    left: &queries[tile.start * width / 2..],
+                    left_pitch: width / 2,
+                    column_tiles: (count * BLOCK_TOKENS).div_ceil(S::TILE_COLUMNS),
+                    strides: width / 2 / STRIDE_PAIRS,
+                    output: &mut scores,
+                    output_pitch: STRETCH_TOKENS,
+                    upcoming: if tile.start == 0 { &next_keys } else { &[] },
+                };
+                product.multiply(simd, Keys(&pages));
                 let mut stretch = [Softmax::new(simd); TILE_ROWS];
                 for (index, row) in tile.clone().enumerate() {
                     stretch[index] = Softmax::of_stretch(
@@ -140,21 +142,17 @@ impl Task<'_> {
                         &mut weights[index * STRETCH_TOKENS / 2..],
                     );
                 }
-                for first_dimension in (0..width).step_by(S::TILE_COLUMNS) {
-                    let product = Product {
-                        rows: tile.len(),
-                        left: &weights,
-                        left_pitch: STRETCH_TOKENS / 2,
-                        strides: count,
-                        output: &mut scratch[first_dimension..],
-                        output_pitch: width,
-                        upcoming: upcoming.next().unwrap_or_default(),
-                    };
-                    product.multiply(
-                        simd,
-                        Values { pages: &pages, first_dimension, width, lanes: S::LANES },
-                    );
-                }
+                let product = Product {
+                    rows: tile.len(),
+                    left: &weights,
+                    left_pitch: STRETCH_TOKENS / 2,
+                    column_tiles: width / S::TILE_COLUMNS,
+                    strides: count,
+                    output: &mut scratch,
+                    output_pitch: width,
+                    upcoming: if tile.start == 0 { &next_values } else { &[] },
+                };
+                product.multiply(simd, Values { pages: &pages, width });
                 for (index, row) in tile.enumerate() {
                     let blend = softmaxes[row].merge(simd, stretch[index]);
                     blend.apply(simd, &mut sums[row * width..][..width], &scratch[index * width..]);
@@ -176,11 +174,7 @@ impl Task<'_> {
 
 /// A stretch's keys: the columns are tokens, and the depth is the head's width.
 #[derive(Clone, Copy)]
-struct Keys<'a> {
-    pages: &'a [Page<'a>; STRETCH_BLOCKS],
-    first_token: usize,
-    lanes: usize,
-}
+struct Keys<'a>(&'a [Page<'a>; STRETCH_BLOCKS]);
 
 impl Columns for Keys<'_> {
     const ENCODING: Encoding = Encoding::ScaledI16;
@@ -191,9 +185,8 @@ impl Columns for Keys<'_> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, vector: usize) -> &[Pair] {
-        let token = self.first_token + vector * self.lanes;
-        &self.pages[token / BLOCK_TOKENS].keys
+    fn at(&self, stride: usize, token: usize) -> &[Pair] {
+        &self.0[token / BLOCK_TOKENS].keys
             [stride * STRIDE_PAIRS * BLOCK_TOKENS + token % BLOCK_TOKENS..]
     }
 }
@@ -202,9 +195,7 @@ impl Columns for Keys<'_> {
 #[derive(Clone, Copy)]
 struct Values<'a> {
     pages: &'a [Page<'a>; STRETCH_BLOCKS],
-    first_dimension: usize,
     width: usize,
-    lanes: usize,
 }
 
 const _: () = assert!(BLOCK_TOKENS == 2 * STRIDE_PAIRS);
@@ -218,7 +209,7 @@ impl Columns for Values<'_> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, vector: usize) -> &[Pair] {
-        &self.pages[stride].values[self.first_dimension + vector * self.lanes..]
+    fn at(&self, stride: usize, dimension: usize) -> &[Pair] {
+        &self.pages[stride].values[dimension..]
     }
 }

@@ -1,15 +1,16 @@
 //! Rows times packed weights, with the normalisation before and the gate or residual after fused in.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::{cell::RefCell, ops::Range};
 
 use super::{
+    crew,
     math::{Norm, silu},
     pairs::Pair,
     panels::Panels,
     simd::{Simd, with_simd},
     threads::{self, SharedOutput},
-    tile::{LINE_PAIRS, MOST_COLUMNS, Product, STRIDE_PAIRS, TILE_ROWS, tiles_of},
+    tile::{LINE_PAIRS, MOST_COLUMNS, Product, STRIDE_PAIRS, TILE_ROWS, prefetch, tiles_of},
 };
 
 /// Rows are taken in bands of this size, which stay in the L2 cache while the weights stream by.
@@ -17,28 +18,49 @@ const BAND_BYTES: usize = 256 << 10;
 /// Fewer rows than this are encoded faster than another thread can be told about them.
 const ENCODED_TOGETHER: usize = 8;
 
+thread_local! {
+    /// Kept between products, which would otherwise spend time on clearing new memory.
+    static ENCODED_PAIRS: RefCell<Vec<Pair>> = RefCell::default();
+}
+
+/// What becomes of the values that the output holds.
+#[derive(Clone, Copy)]
+pub enum Write {
+    Replace,
+    Add,
+}
+
 /// The rows on the left of a product.
-struct Encoded {
-    pairs: Vec<Pair>,
+struct Encoded<'a> {
+    pairs: &'a [Pair],
     pitch: usize,
     scales: Vec<f32>,
 }
 
 impl Panels {
-    /// Adds the projection of each row of `input` to that row of `output`.
-    pub fn add_product(&self, input: &[f32], norm: Option<&Norm>, output: &mut [f32]) {
-        with_simd!(self.instructions, |simd| {
-            let left = self.encode(simd, input, norm);
-            self.multiply(simd, &left, output);
+    /// Writes the projection of each row of `input` to that row of `output`.
+    pub fn product(&self, input: &[f32], norm: Option<&Norm>, write: Write, output: &mut [f32]) {
+        ENCODED_PAIRS.with_borrow_mut(|pairs| {
+            with_simd!(self.instructions, |simd| {
+                let left = self.encode(simd, input, norm, pairs);
+                self.multiply(simd, &left, write, output);
+            });
         });
     }
 
-    fn encode<S: Simd>(&self, simd: S, input: &[f32], norm: Option<&Norm>) -> Encoded {
+    fn encode<'a, S: Simd>(
+        &self,
+        simd: S,
+        input: &[f32],
+        norm: Option<&Norm>,
+        buffer: &'a mut Vec<Pair>,
+    ) -> Encoded<'a> {
         let rows = input.len() / self.inputs;
         // An odd number of lines keeps the rows of a tile in different cache sets.
         let pitch = ((self.depth / LINE_PAIRS) | 1) * LINE_PAIRS;
-        let (mut pairs, mut scales) = (vec![0; rows * pitch], vec![0.0; rows]);
-        let group = (rows / (4 * threads::count())).max(ENCODED_TOGETHER);
+        buffer.resize(buffer.len().max(rows * pitch), 0);
+        let (pairs, mut scales) = (&mut buffer[..rows * pitch], vec![0.0; rows]);
+        let group = (rows / (4 * crew::size())).max(ENCODED_TOGETHER);
         let targets = pairs.chunks_mut(group * pitch).zip(scales.chunks_mut(group));
         threads::for_each(
             input.chunks(group * self.inputs).zip(targets),
@@ -62,9 +84,9 @@ impl Panels {
         Encoded { pairs, pitch, scales }
     }
 
-    fn multiply<S: Simd>(&self, simd: S, left: &Encoded, output: &mut [f32]) {
+    fn multiply<S: Simd>(&self, simd: S, left: &Encoded, write: Write, output: &mut [f32]) {
         let rows = left.scales.len();
-        let bands = size_of_val(left.pairs.as_slice()).div_ceil(BAND_BYTES).max(1);
+        let bands = size_of_val(left.pairs).div_ceil(BAND_BYTES).max(1);
         let band_rows = rows.div_ceil(bands).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
         let panels = self.scales.len() / S::TILE_COLUMNS;
         let output = SharedOutput::new(output);
@@ -76,7 +98,9 @@ impl Panels {
                         let first_row = item / panels * band_rows;
                         let band = first_row..rows.min(first_row + band_rows);
                         // SAFETY: each band and panel is one item, and so is run once.
-                        unsafe { self.multiply_panel(simd, left, band, item % panels, &output) };
+                        unsafe {
+                            self.multiply_panel(simd, left, band, item % panels, write, &output)
+                        };
                     }
                 },
             );
@@ -93,6 +117,7 @@ impl Panels {
         left: &Encoded,
         band: Range<usize>,
         panel: usize,
+        write: Write,
         output: &SharedOutput,
     ) {
         let width = S::TILE_COLUMNS >> usize::from(self.gated);
@@ -104,21 +129,25 @@ impl Panels {
         let mut upcoming = next.chunks(share);
         let mut sums = [0.0; TILE_ROWS * MOST_COLUMNS];
         for tile in tiles {
+            // SAFETY: the caller has these rows and columns to itself.
+            let part =
+                |row: usize| unsafe { output.part(row * self.outputs + first_output, outputs) };
+            // Rows lie too far apart for the hardware to foresee.
+            tile.clone().for_each(|row| prefetch(part(row)));
             let product = Product {
                 rows: tile.len(),
+                column_tiles: 1,
                 left: &left.pairs[tile.start * left.pitch..],
                 left_pitch: left.pitch,
                 strides: self.depth / STRIDE_PAIRS,
                 output: &mut sums,
                 output_pitch: S::TILE_COLUMNS,
-                upcoming: upcoming.next().unwrap_or_default(),
+                upcoming: &[upcoming.next().unwrap_or_default()],
             };
             product.multiply(simd, self.panel::<S>(panel));
             for (row, sums) in tile.zip(sums.chunks_exact_mut(S::TILE_COLUMNS)) {
                 self.finish(simd, panel, left.scales[row], sums);
-                // SAFETY: the caller has these rows and columns to itself.
-                let output = unsafe { output.part(row * self.outputs + first_output, outputs) };
-                add_to(simd, output, sums);
+                write.apply(simd, part(row), sums);
             }
         }
     }
@@ -144,14 +173,20 @@ impl Panels {
     }
 }
 
-#[inline(always)]
-fn add_to<S: Simd>(simd: S, output: &mut [f32], values: &[f32]) {
-    let whole = output.len() / S::LANES * S::LANES;
-    let (vectors, rest) = output.split_at_mut(whole);
-    for (output, values) in vectors.chunks_exact_mut(S::LANES).zip(values.chunks_exact(S::LANES)) {
-        simd.store(output, simd.add(simd.load(output), simd.load(values)));
-    }
-    for (output, value) in rest.iter_mut().zip(&values[whole..]) {
-        *output += value;
+impl Write {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, output: &mut [f32], values: &[f32]) {
+        let whole = output.len() / S::LANES * S::LANES;
+        let (vectors, rest) = output.split_at_mut(whole);
+        let adds = matches!(self, Self::Add);
+        for (output, values) in
+            vectors.chunks_exact_mut(S::LANES).zip(values.chunks_exact(S::LANES))
+        {
+            let old = if adds { simd.load(output) } else { simd.splat(0.0) };
+            simd.store(output, simd.add(old, simd.load(values)));
+        }
+        for (output, value) in rest.iter_mut().zip(&values[whole..]) {
+            *output = if adds { *output + value } else { *value };
+        }
     }
 }

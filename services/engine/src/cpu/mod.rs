@@ -5,6 +5,7 @@
 
 mod arena;
 mod attention;
+mod crew;
 mod heads;
 mod kv_layout;
 mod math;

@@ -1,12 +1,15 @@
 //! The kernels' face to the model: candle custom operations on contiguous `[rows, width]` tensors.
+//!
+//! They write into tensors that the caller owns, so a step allocates once and not once a layer.
 
 use std::cell::RefCell;
 
-use candle_core::{CpuStorage, CustomOp1, Device, InplaceOp2, Layout, Result, Shape, Tensor, bail};
+use candle_core::{CpuStorage, Device, InplaceOp2, Layout, Result, Tensor, bail};
 use hearth_kvstore::Token;
 
 use super::{
-    InstructionSet, KvLayout, Norm, Panels, attention::attend, heads::Heads, simd::with_simd,
+    InstructionSet, KvLayout, Norm, Panels, attention::attend, heads::Heads, matmul::Write,
+    simd::with_simd,
 };
 use crate::{
     batch::{Queries, Span},
@@ -23,56 +26,18 @@ impl Panels {
         Tensor::from_vec(rows, (tokens.len(), self.inputs), &Device::Cpu)
     }
 
-    /// The projection of `input` after `norm`.
-    pub fn project(&self, input: &Tensor, norm: &Norm) -> Result<Tensor> {
-        input.apply_op1_no_bwd(&Project { panels: self, norm })
+    /// Sets `output` to the projection of `input` after `norm`.
+    pub fn project(&self, input: &Tensor, norm: &Norm, output: &Tensor) -> Result<()> {
+        run("project", input, output, |input, output| {
+            self.product(input, Some(norm), Write::Replace, output);
+        })
     }
 
-    /// Adds the projection of `input` to `residual`, in place.
+    /// Adds the projection of `input` to `residual`.
     pub fn project_onto(&self, input: &Tensor, residual: &Tensor) -> Result<()> {
-        residual.inplace_op2(input, &ProjectOnto(self))
-    }
-}
-
-struct Project<'a> {
-    panels: &'a Panels,
-    norm: &'a Norm,
-}
-
-impl CustomOp1 for Project<'_> {
-    fn name(&self) -> &'static str {
-        "project"
-    }
-
-    fn cpu_fwd(&self, input: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let rows = layout.dims()[0];
-        let mut output = vec![0.0; rows * self.panels.outputs];
-        self.panels.add_product(floats(input, layout)?, Some(self.norm), &mut output);
-        Ok((CpuStorage::F32(output), (rows, self.panels.outputs).into()))
-    }
-}
-
-struct ProjectOnto<'a>(&'a Panels);
-
-impl InplaceOp2 for ProjectOnto<'_> {
-    fn name(&self) -> &'static str {
-        "project-onto"
-    }
-
-    fn cpu_fwd(
-        &self,
-        residual: &mut CpuStorage,
-        residual_layout: &Layout,
-        input: &CpuStorage,
-        layout: &Layout,
-    ) -> Result<()> {
-        let (CpuStorage::F32(residual), Some((start, end))) =
-            (residual, residual_layout.contiguous_offsets())
-        else {
-            bail!("the residual must be contiguous f32 rows")
-        };
-        self.0.add_product(floats(input, layout)?, None, &mut residual[start..end]);
-        Ok(())
+        run("project-onto", input, residual, |input, residual| {
+            self.product(input, None, Write::Add, residual);
+        })
     }
 }
 
@@ -93,51 +58,59 @@ impl Attention {
         rotations: &Rotations,
         spans: &mut [Span],
         queries: Queries,
-    ) -> Result<Tensor> {
-        qkv.apply_op1_no_bwd(&Attend {
-            attention: self,
-            rotations,
-            spans: RefCell::new(spans),
-            queries,
+        attended: &Tensor,
+    ) -> Result<()> {
+        run("paged-attention", qkv, attended, |qkv, attended| {
+            let (query_norm, key_norm) = (self.query_norm.as_ref(), self.key_norm.as_ref());
+            let heads = Heads {
+                layout: self.layout,
+                layer: self.layer,
+                qkv,
+                rotations,
+                query_norm,
+                key_norm,
+            };
+            with_simd!(self.instructions, |simd| {
+                heads.store(simd, spans);
+                attend(simd, heads, spans, queries, attended);
+            });
         })
     }
 }
 
-struct Attend<'a, 'blocks> {
-    attention: &'a Attention,
-    rotations: &'a Rotations,
-    spans: RefCell<&'a mut [Span<'blocks>]>,
-    queries: Queries,
+fn run(
+    name: &'static str,
+    input: &Tensor,
+    output: &Tensor,
+    kernel: impl FnMut(&[f32], &mut [f32]),
+) -> Result<()> {
+    output.inplace_op2(input, &Operation { name, kernel: RefCell::new(kernel) })
 }
 
-impl CustomOp1 for Attend<'_, '_> {
+struct Operation<Kernel> {
+    name: &'static str,
+    kernel: RefCell<Kernel>,
+}
+
+impl<Kernel: FnMut(&[f32], &mut [f32])> InplaceOp2 for Operation<Kernel> {
     fn name(&self) -> &'static str {
-        "paged-attention"
+        self.name
     }
 
-    fn cpu_fwd(&self, qkv: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let heads = Heads {
-            layout: self.attention.layout,
-            layer: self.attention.layer,
-            qkv: floats(qkv, layout)?,
-            rotations: self.rotations,
-            query_norm: self.attention.query_norm.as_ref(),
-            key_norm: self.attention.key_norm.as_ref(),
+    fn cpu_fwd(
+        &self,
+        output: &mut CpuStorage,
+        output_layout: &Layout,
+        input: &CpuStorage,
+        input_layout: &Layout,
+    ) -> Result<()> {
+        let range = |layout: &Layout| layout.contiguous_offsets().map(|(start, end)| start..end);
+        let (CpuStorage::F32(output), Some(written), Some(read)) =
+            (output, range(output_layout), range(input_layout))
+        else {
+            bail!("{} takes contiguous f32 rows", self.name)
         };
-        let mut spans = self.spans.borrow_mut();
-        let attended = with_simd!(self.attention.instructions, |simd| {
-            heads.store(simd, &mut spans);
-            attend(simd, heads, &spans, self.queries)
-        });
-        let width = heads.layout.query_heads * heads.layout.head_size;
-        let shape = (attended.len() / width, width).into();
-        Ok((CpuStorage::F32(attended), shape))
+        self.kernel.borrow_mut()(&input.as_slice()?[read], &mut output[written]);
+        Ok(())
     }
-}
-
-fn floats<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<&'a [f32]> {
-    let Some((start, end)) = layout.contiguous_offsets() else {
-        bail!("the kernels take contiguous rows")
-    };
-    Ok(&storage.as_slice()?[start..end])
 }

@@ -145,8 +145,8 @@ impl<S: Simd> Columns for Panel<'_, S> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, vector: usize) -> &[Pair] {
+    fn at(&self, stride: usize, column: usize) -> &[Pair] {
         let length = STRIDE_PAIRS * S::TILE_COLUMNS;
-        &self.pairs[stride * length..][..length][vector * S::LANES..]
+        &self.pairs[stride * length..][..length][column..]
     }
 }

@@ -1,4 +1,4 @@
-//! Sharing a kernel's work between the compute threads, which are candle's spinning pool.
+//! Sharing a kernel's work between the compute threads.
 //!
 //! Work is claimed as threads become free, so one that the system preempts holds up little.
 #![allow(unsafe_code)]
@@ -10,13 +10,9 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use candle_core::utils::barrier_pool;
 use parking_lot::Mutex;
 
-/// The number of compute threads.
-pub fn count() -> usize {
-    barrier_pool().n_workers() + 1
-}
+use super::crew;
 
 /// Covers `0..items` with calls of `work` on runs that shrink towards `least_items`: long runs
 /// stream well from memory, and short last ones let the threads finish together.
@@ -24,11 +20,11 @@ pub fn for_each_run(items: usize, least_items: usize, work: impl Fn(Range<usize>
     if items <= least_items {
         return work(0..items);
     }
-    let shares = 2 * count();
+    let shares = 2 * crew::size();
     let end_from = |start: usize| items.min(start + ((items - start) / shares).max(least_items));
     let next = AtomicUsize::new(0);
     let claim = |start| (start < items).then(|| end_from(start));
-    barrier_pool().execute(|_| {
+    crew::share(&|| {
         while let Ok(start) = next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) {
             work(start..end_from(start));
         }
@@ -42,7 +38,7 @@ pub fn for_each<Item>(items: impl Iterator<Item = Item> + Send, work: impl Fn(It
     }
     let items = Mutex::new(items);
     let claim = || items.lock().next();
-    barrier_pool().execute(|_| {
+    crew::share(&|| {
         while let Some(item) = claim() {
             work(item);
         }

@@ -4,7 +4,7 @@
 //! beside it nor the thread that computes it, which is what makes the engine batch-invariant.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use super::{
     pairs::{Encoding, Pair},
@@ -35,8 +35,8 @@ pub trait Columns: Copy {
     const ENCODING: Encoding;
     /// The distance from one step of the depth to the next.
     fn pitch(self) -> usize;
-    /// The pairs from the start of one vector of columns, at the start of one stride.
-    fn at(&self, stride: usize, vector: usize) -> &[Pair];
+    /// The pairs from one column on, at the start of one stride.
+    fn at(&self, stride: usize, column: usize) -> &[Pair];
 }
 
 /// The left-hand side of a product, and where the result goes.
@@ -44,16 +44,18 @@ pub struct Product<'a> {
     pub rows: usize,
     pub left: &'a [Pair],
     pub left_pitch: usize,
+    /// The width, in units of `S::TILE_COLUMNS`.
+    pub column_tiles: usize,
     /// The depth, in units of [`STRIDE_PAIRS`].
     pub strides: usize,
     pub output: &'a mut [f32],
     pub output_pitch: usize,
     /// Memory that will be needed soon. It is fetched bit by bit, under the arithmetic.
-    pub upcoming: &'a [Pair],
+    pub upcoming: &'a [&'a [Pair]],
 }
 
 impl Product<'_> {
-    /// Writes `rows` by `S::TILE_COLUMNS` unscaled sums.
+    /// Writes the unscaled sums.
     #[inline(always)]
     pub fn multiply<S: Simd>(self, simd: S, columns: impl Columns) {
         match self.rows {
@@ -71,19 +73,21 @@ impl Product<'_> {
         simd.enter(
             #[inline(always)]
             move || {
-                let left = &self.left[..(ROWS - 1) * self.left_pitch + self.strides * STRIDE_PAIRS];
-                let lines = self.upcoming.len().div_ceil(self.strides * LINE_PAIRS).max(1);
-                let mut upcoming = self.upcoming.chunks(lines * LINE_PAIRS);
-                let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
-                for stride in 0..self.strides {
-                    prefetch(upcoming.next().unwrap_or_default());
-                    let left = &left[stride * STRIDE_PAIRS..];
-                    accumulate(simd, &mut sums, left, self.left_pitch, columns, stride);
-                }
-                for (row, sums) in sums.iter().enumerate() {
-                    let output = &mut self.output[row * self.output_pitch..][..S::TILE_COLUMNS];
-                    for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
-                        simd.store(output, C::ENCODING.total(simd, sums));
+                let mut upcoming =
+                    Upcoming::spread(self.upcoming, self.column_tiles * self.strides);
+                for column in (0..self.column_tiles).map(|tile| tile * S::TILE_COLUMNS) {
+                    let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
+                    for stride in 0..self.strides {
+                        upcoming.fetch_share();
+                        let left = &self.left[stride * STRIDE_PAIRS..];
+                        accumulate(simd, &mut sums, left, self.left_pitch, columns, stride, column);
+                    }
+                    for (row, sums) in sums.iter().enumerate() {
+                        let output =
+                            &mut self.output[row * self.output_pitch + column..][..S::TILE_COLUMNS];
+                        for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
+                            simd.store(output, C::ENCODING.total(simd, sums));
+                        }
                     }
                 }
             },
@@ -100,11 +104,13 @@ fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
     left_pitch: usize,
     columns: C,
     stride: usize,
+    column: usize,
 ) {
     let left = &left[..(ROWS - 1) * left_pitch + STRIDE_PAIRS];
     let mut right = [&[][..]; MOST_VECTORS];
     for (vector, right) in right.iter_mut().enumerate().take(S::TILE_VECTORS) {
-        *right = &columns.at(stride, vector)[..(STRIDE_PAIRS - 1) * columns.pitch() + S::LANES];
+        *right = &columns.at(stride, column + vector * S::LANES)
+            [..(STRIDE_PAIRS - 1) * columns.pitch() + S::LANES];
     }
     for step in 0..STRIDE_PAIRS {
         let mut vectors = [simd.splat_int(0); MOST_VECTORS];
@@ -124,14 +130,42 @@ fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
     }
 }
 
+/// Pieces of memory, fetched in equal shares.
+struct Upcoming<'a> {
+    current: &'a [Pair],
+    later: slice::Iter<'a, &'a [Pair]>,
+    share: usize,
+}
+
+impl<'a> Upcoming<'a> {
+    #[inline(always)]
+    fn spread(pieces: &'a [&'a [Pair]], shares: usize) -> Self {
+        let lines =
+            pieces.iter().map(|piece| piece.len()).sum::<usize>().div_ceil(shares * LINE_PAIRS);
+        Self { current: &[], later: pieces.iter(), share: lines * LINE_PAIRS }
+    }
+
+    #[inline(always)]
+    fn fetch_share(&mut self) {
+        if self.current.is_empty() {
+            let Some(piece) = self.later.next() else { return };
+            self.current = piece;
+        }
+        let (share, rest) = self.current.split_at(self.share.min(self.current.len()));
+        prefetch(share);
+        self.current = rest;
+    }
+}
+
+/// Starts to bring 32-bit `values` into the L2 cache.
 #[inline(always)]
-fn prefetch(pairs: &[Pair]) {
-    for line in pairs.chunks(LINE_PAIRS) {
+pub fn prefetch<T>(values: &[T]) {
+    for line in values.iter().step_by(LINE_PAIRS) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch has no visible effect, and every x86-64 CPU has it.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
+            _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(line).cast());
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = line;

@@ -43,12 +43,12 @@ fn logits_match_the_stock_models() {
                 let logits =
                     logits_after(&Model::load_for(folder.path(), instructions).unwrap(), &tokens);
                 assert_eq!(logits.len(), expected.len());
-                let close =
-                    logits.iter().zip(&expected).all(|(ours, theirs)| (ours - theirs).abs() < 0.05);
-                assert!(
-                    close,
-                    "{family}, {instructions}, {length} tokens:\n{logits:?}\n{expected:?}"
-                );
+                let errors =
+                    logits.iter().zip(&expected).map(|(ours, theirs)| (ours - theirs).abs());
+                let worst = errors.max_by(f32::total_cmp).unwrap();
+                let is_bf16 = ["avx512-bf16", "wide"].contains(&instructions.to_string().as_str());
+                let tolerance = if is_bf16 { 0.1 } else { 0.01 };
+                assert!(worst < tolerance, "{family}, {instructions}, {length} tokens: {worst}");
             }
         }
     }

@@ -145,6 +145,10 @@ impl Fleet {
             last_chosen: worker.last_chosen,
         });
         let placement = placement::choose(&candidates.collect::<Vec<_>>(), prompt_tokens, mode)?;
+        // An empty prompt is a readiness probe, and no work follows it.
+        if prompt_tokens == 0 {
+            return Some(placement);
+        }
 
         self.placements += 1;
         let prefiller = placement.prefiller.as_ref().unwrap_or(&placement.decoder);
