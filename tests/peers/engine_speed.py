@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 # One token each in any common vocabulary.
 WORDS = ["red", "blue", "stone", "river", "light", "house", "tree", "road", "water", "bird"]
-# A count runs on for as long as it is allowed to, even on a small model.
-COUNT = "\nContinue counting to 500: " + ", ".join(map(str, range(1, 20))) + ","
+# Even a small model answers this at length.
+TASK = "Write a long, detailed essay on the history of the Roman Empire, in ten paragraphs."
 DECODE_TOKENS = 96
 
 
@@ -34,7 +34,7 @@ class Server:
     model: str
 
     def ask(self, words: list[str], max_tokens: int) -> Reply:
-        messages = [{"role": "system", "content": " ".join(words)}, {"role": "user", "content": COUNT}]
+        messages = [{"role": "system", "content": " ".join(words)}, {"role": "user", "content": TASK}]
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"content-type": "application/json"}

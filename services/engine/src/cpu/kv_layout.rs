@@ -34,7 +34,7 @@ pub struct KvLayout {
 }
 
 /// One head of one layer in one block.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Page<'a> {
     pub keys: &'a [Pair],
     pub key_scales: &'a [f32],
@@ -72,19 +72,20 @@ impl KvLayout {
         (self.query_heads + 2 * self.kv_heads) * self.head_size
     }
 
-    pub fn page_pairs(self) -> usize {
-        (self.width + 3) * BLOCK_TOKENS
+    /// The query heads that share a KV head.
+    pub fn group(self) -> usize {
+        self.query_heads / self.kv_heads
     }
 
-    /// All of one page.
-    #[inline(always)]
-    pub fn page_of(self, block: &[u8], layer: usize, head: usize) -> &[Pair] {
-        &bytemuck::cast_slice(block)[self.page_start(layer, head)..][..self.page_pairs()]
+    fn page_pairs(self) -> usize {
+        (self.width + 3) * BLOCK_TOKENS
     }
 
     #[inline(always)]
     pub fn page(self, block: &[u8], layer: usize, head: usize) -> Page<'_> {
-        let (keys, rest) = self.page_of(block, layer, head).split_at(self.width / 2 * BLOCK_TOKENS);
+        let page =
+            &bytemuck::cast_slice(block)[self.page_start(layer, head)..][..self.page_pairs()];
+        let (keys, rest) = page.split_at(self.width / 2 * BLOCK_TOKENS);
         let (factors, values) = rest.split_at(3 * BLOCK_TOKENS);
         let (key_scales, rest) = bytemuck::cast_slice(factors).split_at(BLOCK_TOKENS);
         let (value_exponents, value_reciprocals) = rest.split_at(BLOCK_TOKENS);

@@ -88,7 +88,7 @@ impl Panels {
         let rows = left.scales.len();
         let bands = size_of_val(left.pairs).div_ceil(BAND_BYTES).max(1);
         let band_rows = rows.div_ceil(bands).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
-        let panels = self.scales.len() / S::TILE_COLUMNS;
+        let panels = self.count::<S>();
         let output = SharedOutput::new(output);
         threads::for_each_run(rows.div_ceil(band_rows) * panels, 1, |run| {
             simd.enter(
@@ -124,11 +124,16 @@ impl Panels {
         let first_output = panel * width;
         let outputs = width.min(self.outputs - first_output);
         let tiles = tiles_of(band);
-        let next = self.panel::<S>(panel + 1).pairs;
-        let share = next.len().div_ceil(tiles.len()).max(1).next_multiple_of(LINE_PAIRS);
-        let mut upcoming = next.chunks(share);
+        let (current, next) =
+            (self.panel::<S>(panel), self.panel::<S>((panel + 1) % self.count::<S>()));
+        // A single pass is one steady read, which the hardware follows best by itself.
+        let fetched_strips = if tiles.len() > 1 { S::TILE_VECTORS } else { 0 };
+        let share = (S::LANES * self.depth).div_ceil(tiles.len()).next_multiple_of(LINE_PAIRS);
         let mut sums = [0.0; TILE_ROWS * MOST_COLUMNS];
-        for tile in tiles {
+        for (pass, tile) in tiles.enumerate() {
+            let upcoming = next.strips.map(|strip| {
+                &strip[strip.len().min(pass * share)..strip.len().min((pass + 1) * share)]
+            });
             // SAFETY: the caller has these rows and columns to itself.
             let part =
                 |row: usize| unsafe { output.part(row * self.outputs + first_output, outputs) };
@@ -142,9 +147,9 @@ impl Panels {
                 strides: self.depth / STRIDE_PAIRS,
                 output: &mut sums,
                 output_pitch: S::TILE_COLUMNS,
-                upcoming: &[upcoming.next().unwrap_or_default()],
+                upcoming: &upcoming[..fetched_strips],
             };
-            product.multiply(simd, self.panel::<S>(panel));
+            product.multiply(simd, &current);
             for (row, sums) in tile.zip(sums.chunks_exact_mut(S::TILE_COLUMNS)) {
                 self.finish(simd, panel, left.scales[row], sums);
                 write.apply(simd, part(row), sums);

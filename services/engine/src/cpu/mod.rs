@@ -6,7 +6,6 @@
 mod arena;
 mod attention;
 mod crew;
-mod heads;
 mod kv_layout;
 mod math;
 mod matmul;
@@ -14,7 +13,6 @@ mod ops;
 mod pairs;
 mod panels;
 mod simd;
-mod softmax;
 pub mod threads;
 mod tile;
 

@@ -8,7 +8,9 @@ use candle_core::{CpuStorage, Device, InplaceOp2, Layout, Result, Tensor, bail};
 use hearth_kvstore::Token;
 
 use super::{
-    InstructionSet, KvLayout, Norm, Panels, attention::attend, heads::Heads, matmul::Write,
+    InstructionSet, KvLayout, Norm, Panels,
+    attention::{Heads, attend},
+    matmul::Write,
     simd::with_simd,
 };
 use crate::{

@@ -1,7 +1,8 @@
 //! A weight matrix, packed once into the order in which the inner loop reads it.
 //!
-//! A panel holds one tile's width of output columns as `[depth][column]` pairs, so that a product
-//! reads memory straight through. Depth and columns are padded with zeros.
+//! A strip holds one vector of output columns as `[depth][lane]` pairs, and a panel is one tile's
+//! width of strips. The first strips of all panels lie together, then the second ones, and so on:
+//! a core reads several streams at once faster than one. Depth and columns are padded with zeros.
 
 use std::{io, marker::PhantomData};
 
@@ -10,7 +11,7 @@ use super::{
     pairs::{Encoding, Pair},
     simd::{InstructionSet, Simd, with_simd},
     threads,
-    tile::{Columns, STRIDE_PAIRS},
+    tile::{Columns, MOST_VECTORS, STRIDE_PAIRS},
 };
 use crate::checkpoint::Projection;
 
@@ -82,24 +83,26 @@ impl Panels {
         let mut pairs = arena.take(columns * depth)?;
         let (mut scales, mut biases) = (vec![0.0; columns], vec![0.0; columns]);
 
-        let factors = scales.chunks_mut(width).zip(biases.chunks_mut(width));
-        let panels = pairs.chunks_mut(width * depth).zip(factors).enumerate();
-        threads::for_each(panels, |(index, (panel, (scales, biases)))| {
+        let panels = columns / width;
+        let factors = scales.chunks_mut(S::LANES).zip(biases.chunks_mut(S::LANES));
+        let mut strips: Vec<_> = pairs.chunks_mut(S::LANES * depth).map(Some).collect();
+        let strips = (0..strips.len()).filter_map(|strip| strips[place::<S>(strip, panels)].take());
+        threads::for_each(strips.zip(factors).enumerate(), |(index, (strip, (scales, biases)))| {
             let (mut values, mut encoded) = (vec![0.0; 2 * depth], vec![0; depth]);
-            for column in 0..width {
-                let Some((part, row)) = parts.source(index * width + column, S::LANES) else {
+            for lane in 0..S::LANES {
+                let Some((part, row)) = parts.source(index * S::LANES + lane, S::LANES) else {
                     continue;
                 };
-                biases[column] = part.bias.as_ref().map_or(0.0, |bias| bias[row]);
-                scales[column] = simd.enter(
+                biases[lane] = part.bias.as_ref().map_or(0.0, |bias| bias[row]);
+                scales[lane] = simd.enter(
                     #[inline(always)]
                     || {
                         part.weights.read(row * inputs, &mut values[..inputs]);
                         S::WEIGHTS.encode(simd, &values, &mut encoded)
                     },
                 );
-                for (step, &pair) in panel.chunks_exact_mut(width).zip(&encoded) {
-                    step[column] = pair;
+                for (step, &pair) in strip.chunks_exact_mut(S::LANES).zip(&encoded) {
+                    step[lane] = pair;
                 }
             }
         });
@@ -109,44 +112,58 @@ impl Panels {
     /// Copies out the weights of one output. An embedding table is read this way, so that a model
     /// which ties it to its output layer holds it once.
     pub fn unpack(&self, output: usize, weights: &mut [f32]) {
-        fn format<S: Simd>(_: S) -> (usize, Encoding) {
-            (S::TILE_COLUMNS, S::WEIGHTS)
-        }
-        let (width, encoding) = with_simd!(self.instructions, |simd| format(simd));
-        let column = &self.pairs[output / width * width * self.depth + output % width..];
+        with_simd!(self.instructions, |simd| self.unpack_with(simd, output, weights));
+    }
+
+    fn unpack_with<S: Simd>(&self, _: S, output: usize, weights: &mut [f32]) {
+        let panel = self.panel::<S>(output / S::TILE_COLUMNS);
+        let column = &panel.strips[output / S::LANES % S::TILE_VECTORS][output % S::LANES..];
         for (half, weights) in weights.chunks_mut(self.depth).enumerate() {
-            for (weight, &pair) in weights.iter_mut().zip(column.iter().step_by(width)) {
-                *weight = encoding.split(pair)[half] * self.scales[output];
+            for (weight, &pair) in weights.iter_mut().zip(column.iter().step_by(S::LANES)) {
+                *weight = S::WEIGHTS.split(pair)[half] * self.scales[output];
             }
         }
     }
 
-    /// A panel's pairs. Past the last panel, there are none.
+    /// The number of panels.
+    #[inline(always)]
+    pub(super) fn count<S: Simd>(&self) -> usize {
+        self.scales.len() / S::TILE_COLUMNS
+    }
+
     #[inline(always)]
     pub(super) fn panel<S: Simd>(&self, index: usize) -> Panel<'_, S> {
-        let length = S::TILE_COLUMNS * self.depth;
-        let pairs = self.pairs.get(index * length..(index + 1) * length).unwrap_or_default();
-        Panel { pairs, layout: PhantomData }
+        let length = S::LANES * self.depth;
+        let mut strips = [&[][..]; MOST_VECTORS];
+        for (vector, strip) in strips.iter_mut().enumerate().take(S::TILE_VECTORS) {
+            let place = place::<S>(index * S::TILE_VECTORS + vector, self.count::<S>());
+            *strip = &self.pairs[place * length..][..length];
+        }
+        Panel { strips, layout: PhantomData }
     }
 }
 
-#[derive(Clone, Copy)]
+/// Where a strip is stored, counted in strips.
+#[inline(always)]
+fn place<S: Simd>(strip: usize, panels: usize) -> usize {
+    strip % S::TILE_VECTORS * panels + strip / S::TILE_VECTORS
+}
+
 pub(super) struct Panel<'a, S> {
-    pub pairs: &'a [Pair],
+    pub strips: [&'a [Pair]; MOST_VECTORS],
     layout: PhantomData<S>,
 }
 
-impl<S: Simd> Columns for Panel<'_, S> {
+impl<S: Simd> Columns for &Panel<'_, S> {
     const ENCODING: Encoding = S::WEIGHTS;
 
     #[inline(always)]
     fn pitch(self) -> usize {
-        S::TILE_COLUMNS
+        S::LANES
     }
 
     #[inline(always)]
     fn at(&self, stride: usize, column: usize) -> &[Pair] {
-        let length = STRIDE_PAIRS * S::TILE_COLUMNS;
-        &self.pairs[stride * length..][..length][column..]
+        &self.strips[column / S::LANES % S::TILE_VECTORS][stride * STRIDE_PAIRS * S::LANES..]
     }
 }

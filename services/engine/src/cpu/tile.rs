@@ -4,7 +4,7 @@
 //! beside it nor the thread that computes it, which is what makes the engine batch-invariant.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, slice};
+use std::ops::Range;
 
 use super::{
     pairs::{Encoding, Pair},
@@ -50,7 +50,7 @@ pub struct Product<'a> {
     pub strides: usize,
     pub output: &'a mut [f32],
     pub output_pitch: usize,
-    /// Memory that will be needed soon. It is fetched bit by bit, under the arithmetic.
+    /// Equal pieces of memory that will be needed soon. They are fetched under the arithmetic.
     pub upcoming: &'a [&'a [Pair]],
 }
 
@@ -73,12 +73,19 @@ impl Product<'_> {
         simd.enter(
             #[inline(always)]
             move || {
-                let mut upcoming =
-                    Upcoming::spread(self.upcoming, self.column_tiles * self.strides);
+                let length = self.upcoming.first().map_or(0, |piece| piece.len());
+                let share =
+                    length.div_ceil(self.column_tiles * self.strides * LINE_PAIRS) * LINE_PAIRS;
+                let mut fetched = 0;
                 for column in (0..self.column_tiles).map(|tile| tile * S::TILE_COLUMNS) {
                     let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
                     for stride in 0..self.strides {
-                        upcoming.fetch_share();
+                        if fetched < length {
+                            for piece in self.upcoming {
+                                prefetch(&piece[fetched..length.min(fetched + share)]);
+                            }
+                            fetched += share;
+                        }
                         let left = &self.left[stride * STRIDE_PAIRS..];
                         accumulate(simd, &mut sums, left, self.left_pitch, columns, stride, column);
                     }
@@ -127,33 +134,6 @@ fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
                 *sum = C::ENCODING.accumulate(simd, *sum, pair, vector);
             }
         }
-    }
-}
-
-/// Pieces of memory, fetched in equal shares.
-struct Upcoming<'a> {
-    current: &'a [Pair],
-    later: slice::Iter<'a, &'a [Pair]>,
-    share: usize,
-}
-
-impl<'a> Upcoming<'a> {
-    #[inline(always)]
-    fn spread(pieces: &'a [&'a [Pair]], shares: usize) -> Self {
-        let lines =
-            pieces.iter().map(|piece| piece.len()).sum::<usize>().div_ceil(shares * LINE_PAIRS);
-        Self { current: &[], later: pieces.iter(), share: lines * LINE_PAIRS }
-    }
-
-    #[inline(always)]
-    fn fetch_share(&mut self) {
-        if self.current.is_empty() {
-            let Some(piece) = self.later.next() else { return };
-            self.current = piece;
-        }
-        let (share, rest) = self.current.split_at(self.share.min(self.current.len()));
-        prefetch(share);
-        self.current = rest;
     }
 }
 

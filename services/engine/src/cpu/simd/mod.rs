@@ -25,7 +25,7 @@ pub trait Simd: Copy + Send + Sync {
     /// The form of weights that this instruction set multiplies fastest.
     const WEIGHTS: Encoding;
 
-    type Floats: Pod;
+    type Floats: Pod + Send + Sync;
     type Ints: Pod;
 
     /// Runs `kernel`, an `#[inline(always)]` closure, with this instruction set enabled.

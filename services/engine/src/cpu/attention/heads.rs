@@ -2,7 +2,7 @@
 
 use hearth_kvstore::BLOCK_TOKENS;
 
-use super::{
+use crate::cpu::{
     kv_layout::{KvLayout, PageMut, VALUE_LIMIT},
     math::{Norm, ROUNDER, largest_magnitude},
     pairs::{Encoding, Pair, SMALLEST_SCALE},

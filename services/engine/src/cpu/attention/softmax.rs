@@ -6,7 +6,7 @@
 
 use hearth_kvstore::BLOCK_TOKENS;
 
-use super::{
+use crate::cpu::{
     kv_layout::{Page, VALUE_LIMIT},
     math::exp2,
     pairs::{Encoding, Pair},
