@@ -10,7 +10,7 @@ use hearth_kvstore::Pool;
 use crate::{cpu::threads, model::Model, sequence::Sequence};
 
 /// The most prompt tokens in a step, which bounds the pause between two tokens of a reply.
-const CHUNK_TOKENS: usize = 512;
+const CHUNK_TOKENS: usize = 288;
 /// A step with fewer prompt tokens waits on memory anyway, so the next prompt may share it.
 const SHORT_STEP_TOKENS: usize = 32;
 

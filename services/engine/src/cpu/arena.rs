@@ -13,7 +13,7 @@ use std::{
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::{pairs::Pair, tile::LINE_PAIRS};
+use super::pairs::{LINE_PAIRS, Pair};
 
 /// Only the pages that are written take memory.
 const MAPPING_PAIRS: usize = 64 << 20;

@@ -12,7 +12,10 @@
 
 use hearth_kvstore::BLOCK_TOKENS;
 
-use super::{pairs::Pair, tile::MOST_COLUMNS};
+use super::{
+    pairs::{LINE_PAIRS, Pair},
+    tile::MOST_COLUMNS,
+};
 use crate::checkpoint::Config;
 
 /// Part of every block key. Change it with the meaning of any byte.
@@ -75,6 +78,11 @@ impl KvLayout {
     /// The query heads that share a KV head.
     pub fn group(self) -> usize {
         self.query_heads / self.kv_heads
+    }
+
+    /// The depth of an encoded query or key.
+    pub fn head_lines(self) -> usize {
+        self.width / 2 / LINE_PAIRS
     }
 
     fn page_pairs(self) -> usize {

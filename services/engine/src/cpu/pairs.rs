@@ -12,6 +12,10 @@ use super::{
 /// Two 16-bit numbers.
 pub type Pair = i32;
 
+/// Rows are padded with zeros to whole cache lines.
+pub type Line = [Pair; LINE_PAIRS];
+pub const LINE_PAIRS: usize = 16;
+
 /// Two integer rows no longer than this have a dot product that fits an `i32` (Cauchy-Schwarz).
 /// Partial sums may wrap on the way, which changes nothing.
 const LONGEST_ROW: f32 = 46_300.0;
@@ -29,9 +33,14 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// Encodes `values`, twice as many as `pairs`, and returns the scale that restores them.
+    /// Encodes `values` into the `lines` that they fill, and returns the scale that restores them.
     #[inline(always)]
-    pub fn encode<S: Simd>(self, simd: S, values: &[f32], pairs: &mut [Pair]) -> f32 {
+    pub fn encode<'a, S: Simd>(
+        self,
+        simd: S,
+        values: &[f32],
+        lines: impl Iterator<Item = &'a mut Line>,
+    ) -> f32 {
         let scale = match self {
             Self::Bf16 => 1.0,
             Self::ScaledI16 => {
@@ -43,11 +52,14 @@ impl Encoding {
             }
         };
         let factor = simd.splat(scale.recip());
-        let (lows, highs) = values.split_at(pairs.len());
-        let halves = lows.chunks_exact(S::LANES).zip(highs.chunks_exact(S::LANES));
-        for (pairs, (low, high)) in pairs.chunks_exact_mut(S::LANES).zip(halves) {
-            let (low, high) = (simd.mul(simd.load(low), factor), simd.mul(simd.load(high), factor));
-            simd.store(pairs, self.join(simd, low, high));
+        let (lows, highs) = values.split_at(values.len() / 2);
+        let halves = lows.as_chunks::<LINE_PAIRS>().0.iter().zip(highs.as_chunks::<LINE_PAIRS>().0);
+        for (line, (lows, highs)) in lines.zip(halves) {
+            for at in (0..LINE_PAIRS).step_by(S::LANES) {
+                let low = simd.mul(simd.load(&lows[at..]), factor);
+                let high = simd.mul(simd.load(&highs[at..]), factor);
+                simd.store(&mut line[at..], self.join(simd, low, high));
+            }
         }
         scale
     }

@@ -8,10 +8,10 @@ use std::{io, marker::PhantomData};
 
 use super::{
     arena::{Arena, Slab},
-    pairs::{Encoding, Pair},
+    pairs::{Encoding, LINE_PAIRS, Pair},
     simd::{InstructionSet, Simd, with_simd},
     threads,
-    tile::{Columns, MOST_VECTORS, STRIDE_PAIRS},
+    tile::{Columns, MOST_VECTORS},
 };
 use crate::checkpoint::Projection;
 
@@ -79,7 +79,7 @@ impl Panels {
         };
         let width = S::TILE_COLUMNS;
         let columns = (outputs << usize::from(gated)).next_multiple_of(width);
-        let depth = inputs.div_ceil(2).next_multiple_of(STRIDE_PAIRS);
+        let depth = inputs.div_ceil(2).next_multiple_of(LINE_PAIRS);
         let mut pairs = arena.take(columns * depth)?;
         let (mut scales, mut biases) = (vec![0.0; columns], vec![0.0; columns]);
 
@@ -98,7 +98,7 @@ impl Panels {
                     #[inline(always)]
                     || {
                         part.weights.read(row * inputs, &mut values[..inputs]);
-                        S::WEIGHTS.encode(simd, &values, &mut encoded)
+                        S::WEIGHTS.encode(simd, &values, encoded.as_chunks_mut().0.iter_mut())
                     },
                 );
                 for (step, &pair) in strip.chunks_exact_mut(S::LANES).zip(&encoded) {
@@ -163,7 +163,7 @@ impl<S: Simd> Columns for &Panel<'_, S> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, column: usize) -> &[Pair] {
-        &self.strips[column / S::LANES % S::TILE_VECTORS][stride * STRIDE_PAIRS * S::LANES..]
+    fn at(&self, line: usize, column: usize) -> &[Pair] {
+        &self.strips[column / S::LANES % S::TILE_VECTORS][line * LINE_PAIRS * S::LANES..]
     }
 }

@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 
 use super::crew;
 
-/// Covers `0..items` with calls of `work` on runs that shrink towards `least_items`: long runs
+/// Covers `0..items` with calls of `work` on runs that shrink towards one item: long runs
 /// stream well from memory, and short last ones let the threads finish together.
-pub fn for_each_run(items: usize, least_items: usize, work: impl Fn(Range<usize>) + Sync) {
-    if items <= least_items {
+pub fn for_each_run(items: usize, work: impl Fn(Range<usize>) + Sync) {
+    if items <= 1 {
         return work(0..items);
     }
     let shares = 2 * crew::size();
-    let end_from = |start: usize| items.min(start + ((items - start) / shares).max(least_items));
+    let end_from = |start: usize| items.min(start + ((items - start) / shares).max(1));
     let next = AtomicUsize::new(0);
     let claim = |start| (start < items).then(|| end_from(start));
     crew::share(&|| {

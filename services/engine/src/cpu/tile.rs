@@ -4,10 +4,8 @@
 //! beside it nor the thread that computes it, which is what makes the engine batch-invariant.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
-
 use super::{
-    pairs::{Encoding, Pair},
+    pairs::{Encoding, LINE_PAIRS, Line, Pair},
     simd::Simd,
 };
 
@@ -17,83 +15,98 @@ pub const TILE_ROWS: usize = 6;
 pub const MOST_VECTORS: usize = 4;
 /// The most columns in a tile, on any instruction set.
 pub const MOST_COLUMNS: usize = 64;
-/// The depth is walked in strides of this many pairs.
-pub const STRIDE_PAIRS: usize = 16;
-/// The pairs in a cache line.
-pub const LINE_PAIRS: usize = 16;
 
-/// Splits `rows` into tiles of nearly equal height: a short one would leave the multipliers idle.
+/// One line of the depth for each row of a tile. The left-hand side of a product is an array of
+/// these, `[tile][line]`, so that the inner loop reads it at fixed offsets.
+pub type Slice = [Line; TILE_ROWS];
+pub const EMPTY_SLICE: Slice = [[0; LINE_PAIRS]; TILE_ROWS];
+
+/// One row of a left-hand side that is `lines` deep.
 #[inline(always)]
-pub fn tiles_of(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    let height = rows.len().div_ceil(rows.len().div_ceil(TILE_ROWS).max(1)).max(1);
-    rows.clone().step_by(height).map(move |first| first..rows.end.min(first + height))
+pub fn row_of(left: &mut [Slice], lines: usize, row: usize) -> impl Iterator<Item = &mut Line> {
+    left[row / TILE_ROWS * lines..][..lines]
+        .iter_mut()
+        .map(move |slice| &mut slice[row % TILE_ROWS])
 }
 
 /// The right-hand side of a product.
 pub trait Columns: Copy {
     /// The encoding of both sides.
     const ENCODING: Encoding;
-    /// The distance from one step of the depth to the next.
+    /// The distance from one pair of the depth to the next.
     fn pitch(self) -> usize;
-    /// The pairs from one column on, at the start of one stride.
-    fn at(&self, stride: usize, column: usize) -> &[Pair];
+    /// The pairs from one column on, at the start of one line of the depth.
+    fn at(&self, line: usize, column: usize) -> &[Pair];
 }
 
 /// The left-hand side of a product, and where the result goes.
 pub struct Product<'a> {
+    pub left: &'a [Slice],
     pub rows: usize,
-    pub left: &'a [Pair],
-    pub left_pitch: usize,
-    /// The width, in units of `S::TILE_COLUMNS`.
-    pub column_tiles: usize,
-    /// The depth, in units of [`STRIDE_PAIRS`].
-    pub strides: usize,
+    /// The depth.
+    pub lines: usize,
+    /// A multiple of `S::TILE_COLUMNS`.
+    pub columns: usize,
+    /// Gets the unscaled sums, as `[row][column]`.
     pub output: &'a mut [f32],
-    pub output_pitch: usize,
     /// Equal pieces of memory that will be needed soon. They are fetched under the arithmetic.
     pub upcoming: &'a [&'a [Pair]],
 }
 
 impl Product<'_> {
-    /// Writes the unscaled sums.
     #[inline(always)]
-    pub fn multiply<S: Simd>(self, simd: S, columns: impl Columns) {
-        match self.rows {
-            1 => self.of_height::<S, _, 1>(simd, columns),
-            2 => self.of_height::<S, _, 2>(simd, columns),
-            3 => self.of_height::<S, _, 3>(simd, columns),
-            4 => self.of_height::<S, _, 4>(simd, columns),
-            5 => self.of_height::<S, _, 5>(simd, columns),
-            _ => self.of_height::<S, _, TILE_ROWS>(simd, columns),
+    pub fn multiply<S: Simd>(self, simd: S, right: impl Columns) {
+        let Self { left, rows, lines, columns, output, upcoming } = self;
+        let shares = rows.div_ceil(TILE_ROWS) * columns / S::TILE_COLUMNS * lines;
+        let upcoming = &mut Upcoming::new(upcoming, shares);
+        let (whole, rest) =
+            left[..rows.div_ceil(TILE_ROWS) * lines].split_at(rows / TILE_ROWS * lines);
+        let (output, last_output) = output.split_at_mut(rows / TILE_ROWS * TILE_ROWS * columns);
+        if !whole.is_empty() {
+            Tiles { left: whole, lines, columns, output, upcoming }
+                .run::<S, _, TILE_ROWS>(simd, right);
+        }
+        let last = Tiles { left: rest, lines, columns, output: last_output, upcoming };
+        match rows % TILE_ROWS {
+            1 => last.run::<S, _, 1>(simd, right),
+            2 => last.run::<S, _, 2>(simd, right),
+            3 => last.run::<S, _, 3>(simd, right),
+            4 => last.run::<S, _, 4>(simd, right),
+            5 => last.run::<S, _, 5>(simd, right),
+            _ => {}
         }
     }
+}
 
+/// The part of a product whose tiles have one height.
+struct Tiles<'a, 'upcoming> {
+    left: &'a [Slice],
+    lines: usize,
+    columns: usize,
+    output: &'a mut [f32],
+    upcoming: &'a mut Upcoming<'upcoming>,
+}
+
+impl Tiles<'_, '_> {
     #[inline(always)]
-    fn of_height<S: Simd, C: Columns, const ROWS: usize>(self, simd: S, columns: C) {
+    fn run<S: Simd, C: Columns, const ROWS: usize>(self, simd: S, right: C) {
         simd.enter(
             #[inline(always)]
             move || {
-                let length = self.upcoming.first().map_or(0, |piece| piece.len());
-                let share =
-                    length.div_ceil(self.column_tiles * self.strides * LINE_PAIRS) * LINE_PAIRS;
-                let mut fetched = 0;
-                for column in (0..self.column_tiles).map(|tile| tile * S::TILE_COLUMNS) {
-                    let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
-                    for stride in 0..self.strides {
-                        if fetched < length {
-                            for piece in self.upcoming {
-                                prefetch(&piece[fetched..length.min(fetched + share)]);
-                            }
-                            fetched += share;
+                let Self { left, lines, columns, output, upcoming } = self;
+                for column in (0..columns).step_by(S::TILE_COLUMNS) {
+                    for (left, output) in left.chunks(lines).zip(output.chunks_mut(ROWS * columns))
+                    {
+                        let mut sums = [[simd.splat_int(0); MOST_VECTORS]; ROWS];
+                        for (line, slice) in left.iter().enumerate() {
+                            upcoming.fetch_share();
+                            accumulate(simd, &mut sums, slice, right, line, column);
                         }
-                        let left = &self.left[stride * STRIDE_PAIRS..];
-                        accumulate(simd, &mut sums, left, self.left_pitch, columns, stride, column);
-                    }
-                    for (row, sums) in sums.iter().enumerate() {
-                        let output =
-                            &mut self.output[row * self.output_pitch + column..][..S::TILE_COLUMNS];
-                        for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
-                            simd.store(output, C::ENCODING.total(simd, sums));
+                        for (row, sums) in sums.iter().enumerate() {
+                            let output = &mut output[row * columns + column..][..S::TILE_COLUMNS];
+                            for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
+                                simd.store(output, C::ENCODING.total(simd, sums));
+                            }
                         }
                     }
                 }
@@ -102,37 +115,64 @@ impl Product<'_> {
     }
 }
 
-/// Adds one stride of the depth to `sums`.
+/// Adds one line of the depth to `sums`.
 #[inline(always)]
 fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
     simd: S,
     sums: &mut [[S::Ints; MOST_VECTORS]; ROWS],
-    left: &[Pair],
-    left_pitch: usize,
-    columns: C,
-    stride: usize,
+    left: &Slice,
+    right: C,
+    line: usize,
     column: usize,
 ) {
-    let left = &left[..(ROWS - 1) * left_pitch + STRIDE_PAIRS];
-    let mut right = [&[][..]; MOST_VECTORS];
-    for (vector, right) in right.iter_mut().enumerate().take(S::TILE_VECTORS) {
-        *right = &columns.at(stride, column + vector * S::LANES)
-            [..(STRIDE_PAIRS - 1) * columns.pitch() + S::LANES];
+    let mut strips = [&[][..]; MOST_VECTORS];
+    for (vector, strip) in strips.iter_mut().enumerate().take(S::TILE_VECTORS) {
+        *strip = &right.at(line, column + vector * S::LANES)
+            [..(LINE_PAIRS - 1) * right.pitch() + S::LANES];
     }
-    for step in 0..STRIDE_PAIRS {
+    for step in 0..LINE_PAIRS {
         let mut vectors = [simd.splat_int(0); MOST_VECTORS];
-        for (vector, right) in vectors.iter_mut().zip(right).take(S::TILE_VECTORS) {
-            // SAFETY: `right` was cut above to end with the last step's vector.
+        for (vector, strip) in vectors.iter_mut().zip(strips).take(S::TILE_VECTORS) {
+            // SAFETY: each strip was cut above to end with the last step's vector.
             *vector = unsafe {
-                right.as_ptr().add(step * columns.pitch()).cast::<S::Ints>().read_unaligned()
+                strip.as_ptr().add(step * right.pitch()).cast::<S::Ints>().read_unaligned()
             };
         }
-        for (row, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: `left` was cut above to end with the last row's last step.
-            let pair = simd.splat_int(unsafe { *left.get_unchecked(row * left_pitch + step) });
+        for (sums, row) in sums.iter_mut().zip(left) {
+            let pair = simd.splat_int(row[step]);
             for (sum, vector) in sums.iter_mut().zip(vectors).take(S::TILE_VECTORS) {
                 *sum = C::ENCODING.accumulate(simd, *sum, pair, vector);
             }
+        }
+    }
+}
+
+/// Equal pieces of memory, fetched side by side and a share at a time.
+struct Upcoming<'a> {
+    pieces: &'a [&'a [Pair]],
+    remaining: usize,
+    share: usize,
+}
+
+impl<'a> Upcoming<'a> {
+    #[inline(always)]
+    fn new(pieces: &'a [&'a [Pair]], shares: usize) -> Self {
+        let remaining = pieces.first().map_or(0, |piece| piece.len());
+        Self {
+            pieces,
+            remaining,
+            share: remaining.div_ceil(shares.max(1) * LINE_PAIRS) * LINE_PAIRS,
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_share(&mut self) {
+        if self.remaining > 0 {
+            let share = self.share.min(self.remaining);
+            for piece in self.pieces {
+                prefetch(&piece[piece.len() - self.remaining..][..share]);
+            }
+            self.remaining -= share;
         }
     }
 }

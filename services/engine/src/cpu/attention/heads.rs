@@ -5,7 +5,7 @@ use hearth_kvstore::BLOCK_TOKENS;
 use crate::cpu::{
     kv_layout::{KvLayout, PageMut, VALUE_LIMIT},
     math::{Norm, ROUNDER, largest_magnitude},
-    pairs::{Encoding, Pair, SMALLEST_SCALE},
+    pairs::{Encoding, LINE_PAIRS, Line, SMALLEST_SCALE},
     simd::Simd,
     threads,
 };
@@ -37,7 +37,7 @@ impl Heads<'_> {
         }
         threads::for_each(parts.into_iter(), |(block, first_slot, rows)| {
             let mut values = vec![0.0; self.layout.width];
-            let mut pairs = vec![0; self.layout.width / 2];
+            let mut lines = vec![[0; LINE_PAIRS]; self.layout.head_lines()];
             simd.enter(
                 #[inline(always)]
                 || {
@@ -46,9 +46,9 @@ impl Heads<'_> {
                         for (slot, row) in (first_slot..).zip(rows.clone()) {
                             let key = self.layout.query_heads + head;
                             page.key_scales[slot] =
-                                self.encode(simd, row, key, &mut values, &mut pairs);
+                                self.encode(simd, row, key, &mut values, lines.iter_mut());
                             for (step, &pair) in
-                                page.keys.chunks_exact_mut(BLOCK_TOKENS).zip(&pairs)
+                                page.keys.chunks_exact_mut(BLOCK_TOKENS).zip(lines.as_flattened())
                             {
                                 step[slot] = pair;
                             }
@@ -64,13 +64,13 @@ impl Heads<'_> {
     /// Normalises, rotates and encodes a query or key head, and returns its scale. Heads are
     /// numbered across the whole row. `values` is scratch space whose padding is zero.
     #[inline(always)]
-    pub fn encode<S: Simd>(
+    pub fn encode<'a, S: Simd>(
         self,
         simd: S,
         row: usize,
         head: usize,
         values: &mut [f32],
-        pairs: &mut [Pair],
+        lines: impl Iterator<Item = &'a mut Line>,
     ) -> f32 {
         self.copy(row, head, values);
         let norm = if head < self.layout.query_heads { self.query_norm } else { self.key_norm };
@@ -78,7 +78,7 @@ impl Heads<'_> {
             norm.apply(simd, values);
         }
         self.rotations.rotate(row, &mut values[..self.layout.head_size]);
-        Encoding::ScaledI16.encode(simd, values, pairs)
+        Encoding::ScaledI16.encode(simd, values, lines)
     }
 
     #[inline(always)]

@@ -5,8 +5,8 @@ use hearth_kvstore::BLOCK_TOKENS;
 use super::softmax::STRETCH_BLOCKS;
 use crate::cpu::{
     kv_layout::Page,
-    pairs::{Encoding, Pair},
-    tile::{Columns, STRIDE_PAIRS},
+    pairs::{Encoding, LINE_PAIRS, Pair},
+    tile::Columns,
 };
 
 pub type Pages<'a> = [Page<'a>; STRETCH_BLOCKS];
@@ -24,20 +24,20 @@ impl Columns for Keys<'_> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, token: usize) -> &[Pair] {
+    fn at(&self, line: usize, token: usize) -> &[Pair] {
         let keys = self.0[token / BLOCK_TOKENS].keys;
-        &keys[stride * STRIDE_PAIRS * BLOCK_TOKENS + token % BLOCK_TOKENS..]
+        &keys[line * LINE_PAIRS * BLOCK_TOKENS + token % BLOCK_TOKENS..]
     }
 }
 
-/// The columns are dimensions, and each block is one stride of the depth.
+/// The columns are dimensions, and each block is one line of the depth.
 #[derive(Clone, Copy)]
 pub struct Values<'a> {
     pub pages: &'a Pages<'a>,
     pub width: usize,
 }
 
-const _: () = assert!(BLOCK_TOKENS == 2 * STRIDE_PAIRS);
+const _: () = assert!(BLOCK_TOKENS == 2 * LINE_PAIRS);
 
 impl Columns for Values<'_> {
     const ENCODING: Encoding = Encoding::ScaledI16;
@@ -48,7 +48,7 @@ impl Columns for Values<'_> {
     }
 
     #[inline(always)]
-    fn at(&self, stride: usize, dimension: usize) -> &[Pair] {
-        &self.pages[stride].values[dimension..]
+    fn at(&self, line: usize, dimension: usize) -> &[Pair] {
+        &self.pages[line].values[dimension..]
     }
 }

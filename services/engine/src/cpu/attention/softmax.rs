@@ -9,7 +9,7 @@ use hearth_kvstore::BLOCK_TOKENS;
 use crate::cpu::{
     kv_layout::{Page, VALUE_LIMIT},
     math::exp2,
-    pairs::{Encoding, Pair},
+    pairs::{Encoding, Line},
     simd::Simd,
 };
 
@@ -49,13 +49,13 @@ impl<S: Simd> Softmax<S> {
     /// Turns the products of a query with a stretch's keys into integer `weights` for its values.
     /// Only the first `visible` tokens count.
     #[inline(always)]
-    pub fn of_stretch(
+    pub fn of_stretch<'a>(
         simd: S,
         pages: &[Page],
         query_scale: f32,
         visible: usize,
         scores: &mut [f32],
-        weights: &mut [Pair],
+        weights: impl Iterator<Item = &'a mut Line>,
     ) -> Self {
         let scores = &mut scores[..pages.len() * BLOCK_TOKENS];
         let mut peak = simd.splat(FLOOR);
@@ -85,7 +85,7 @@ impl<S: Simd> Softmax<S> {
         const HALF: usize = BLOCK_TOKENS / 2;
         let base = simd.splat(peak - WEIGHT_BITS as f32);
         let mut total = simd.splat(0.0);
-        let blocks = scores.chunks_exact(BLOCK_TOKENS).zip(weights.chunks_exact_mut(HALF));
+        let blocks = scores.chunks_exact(BLOCK_TOKENS).zip(weights);
         for (page, (scores, weights)) in pages.iter().zip(blocks) {
             let reciprocals = &page.value_reciprocals[..BLOCK_TOKENS];
             for vector in 0..HALF / S::LANES {

@@ -15,9 +15,8 @@ use super::{
 use crate::{
     batch::Span,
     cpu::{
-        pairs::Pair,
         simd::Simd,
-        tile::{Product, STRIDE_PAIRS, TILE_ROWS, tiles_of},
+        tile::{EMPTY_SLICE, Product, Slice, TILE_ROWS, row_of},
     },
 };
 
@@ -56,69 +55,69 @@ impl Task<'_> {
     /// Gives `sink` each row's softmax and weighted values over each of `stretches`.
     #[inline(always)]
     pub fn walk<S: Simd>(&self, simd: S, stretches: Range<usize>, sink: &mut impl Sink<S>) {
-        let width = self.heads.layout.width;
+        let (layout, rows) = (self.heads.layout, self.rows());
         let (queries, encoded) = self.encode_queries(simd);
-        let mut scores = [0.0; TILE_ROWS * STRETCH_TOKENS];
-        let mut weights = [0; TILE_ROWS * STRETCH_TOKENS / 2];
-        let mut sums = vec![0.0; TILE_ROWS * width];
+        let mut buffer = simd.buffer(rows * (STRETCH_TOKENS + layout.width));
+        let (scores, sums) =
+            bytemuck::cast_slice_mut(&mut buffer).split_at_mut(rows * STRETCH_TOKENS);
+        let mut weights = vec![EMPTY_SLICE; rows.div_ceil(TILE_ROWS) * STRETCH_BLOCKS];
+        let mut softmaxes = Vec::with_capacity(rows);
         for stretch in stretches {
             let (pages, count) = self.pages(stretch);
             let (next, next_count) = self.pages(stretch + 1);
-            let (next_keys, next_values) =
-                (next.map(|page| page.keys), next.map(|page| page.values));
-            for tile in tiles_of(0..self.rows()) {
-                let fetched = if tile.start == 0 { next_count } else { 0 };
-                let scoring = Product {
-                    rows: tile.len(),
-                    left: &encoded[tile.start * width / 2..],
-                    left_pitch: width / 2,
-                    column_tiles: (count * BLOCK_TOKENS).div_ceil(S::TILE_COLUMNS),
-                    strides: width / 2 / STRIDE_PAIRS,
-                    output: &mut scores,
-                    output_pitch: STRETCH_TOKENS,
-                    upcoming: &next_keys[..fetched],
-                };
-                scoring.multiply(simd, Keys(&pages));
 
-                let mut softmaxes = [Softmax::new(simd); TILE_ROWS];
-                for (index, query) in queries[tile.clone()].iter().enumerate() {
-                    softmaxes[index] = Softmax::of_stretch(
-                        simd,
-                        &pages[..count],
-                        query.scale,
-                        query.visible.saturating_sub(stretch * STRETCH_TOKENS),
-                        &mut scores[index * STRETCH_TOKENS..],
-                        &mut weights[index * STRETCH_TOKENS / 2..],
-                    );
-                }
+            let columns = (count * BLOCK_TOKENS).next_multiple_of(S::TILE_COLUMNS);
+            let scoring = Product {
+                left: &encoded,
+                rows,
+                lines: layout.head_lines(),
+                columns,
+                output: scores,
+                upcoming: &next.map(|page| page.keys)[..next_count],
+            };
+            scoring.multiply(simd, Keys(&pages));
 
-                let weighing = Product {
-                    rows: tile.len(),
-                    left: &weights,
-                    left_pitch: STRETCH_TOKENS / 2,
-                    column_tiles: width / S::TILE_COLUMNS,
-                    strides: count,
-                    output: &mut sums,
-                    output_pitch: width,
-                    upcoming: &next_values[..fetched],
-                };
-                weighing.multiply(simd, Values { pages: &pages, width });
-                for (index, row) in tile.enumerate() {
-                    sink.add(simd, row, softmaxes[index], &sums[index * width..][..width]);
-                }
+            for (row, (query, scores)) in queries.iter().zip(scores.chunks_mut(columns)).enumerate()
+            {
+                let visible = query.visible.saturating_sub(stretch * STRETCH_TOKENS);
+                let weights = row_of(&mut weights, count, row);
+                softmaxes.push(Softmax::of_stretch(
+                    simd,
+                    &pages[..count],
+                    query.scale,
+                    visible,
+                    scores,
+                    weights,
+                ));
+            }
+
+            let weighing = Product {
+                left: &weights,
+                rows,
+                lines: count,
+                columns: layout.width,
+                output: sums,
+                upcoming: &next.map(|page| page.values)[..next_count],
+            };
+            weighing.multiply(simd, Values { pages: &pages, width: layout.width });
+            for (row, (softmax, sums)) in
+                softmaxes.drain(..).zip(sums.chunks(layout.width)).enumerate()
+            {
+                sink.add(simd, row, softmax, sums);
             }
         }
     }
 
     #[inline(always)]
-    fn encode_queries<S: Simd>(&self, simd: S) -> (Vec<Query>, Vec<Pair>) {
+    fn encode_queries<S: Simd>(&self, simd: S) -> (Vec<Query>, Vec<Slice>) {
         let layout = self.heads.layout;
         let mut values = vec![0.0; layout.width];
-        let mut encoded = vec![0; self.rows() * layout.width / 2];
+        let mut encoded = vec![EMPTY_SLICE; self.rows().div_ceil(TILE_ROWS) * layout.head_lines()];
         let mut queries = Vec::with_capacity(self.rows());
-        for (row, pairs) in encoded.chunks_exact_mut(layout.width / 2).enumerate() {
+        for row in 0..self.rows() {
+            let lines = row_of(&mut encoded, layout.head_lines(), row);
             let (token, head) = self.token_and_head(row);
-            let scale = self.heads.encode(simd, self.input_row + token, head, &mut values, pairs);
+            let scale = self.heads.encode(simd, self.input_row + token, head, &mut values, lines);
             queries.push(Query {
                 scale: scale * LOG2_E / (layout.head_size as f32).sqrt(),
                 visible: self.positions.start + token + 1,

@@ -74,6 +74,12 @@ pub trait Simd: Copy + Send + Sync {
         bytemuck::cast(a)
     }
 
+    /// Room for `count` floats, aligned so that no vector straddles two cache lines.
+    #[inline(always)]
+    fn buffer(self, count: usize) -> Vec<Self::Floats> {
+        vec![self.splat(0.0); count.div_ceil(Self::LANES)]
+    }
+
     /// Reads the first lanes of `from`.
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::Floats {
