@@ -18,6 +18,6 @@ pub struct PoolConfig {
 pub struct NvmeConfig {
     /// Created if missing, and locked while the pool is open.
     pub dir: PathBuf,
-    /// Bounds the slab files. Space is taken as blocks arrive.
+    /// Bounds the slab files. Space is taken as blocks arrive, while the disk has some to spare.
     pub capacity_bytes: u64,
 }

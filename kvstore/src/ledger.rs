@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::{
     BlockId, BlockKey,
     dram::{DramTier, Frame},
-    nvme::{Checksum, NvmeTier, Slot},
+    nvme::{Checksum, NvmeTier, Slot, WriteError},
 };
 
 /// Where a published block's bytes came from.
@@ -76,20 +76,20 @@ impl Ledger {
         None
     }
 
-    /// Lists the block on disk or, without a checksum, queues it again.
-    pub fn end_save(&mut self, save: Save, written: Option<Checksum>) {
+    /// Lists the block on disk or, if it was not written, queues it again.
+    pub fn end_save(&mut self, save: Save, written: &Result<Checksum, WriteError>) {
         let id = save.key.id();
         self.dram.end_save(save.frame);
         let Some(nvme) = &mut self.nvme else { return };
         match written {
-            Some(checksum) => {
-                nvme.insert(save.key, save.slot, checksum);
+            Ok(checksum) => {
+                nvme.insert(save.key, save.slot, *checksum);
                 if self.dram.is_pinned(&id) {
                     nvme.hold(&id);
                 }
             }
-            None => {
-                nvme.abandon(save.slot);
+            Err(error) => {
+                nvme.abandon(save.slot, error);
                 self.dram.mark_unsaved(&id);
             }
         }

@@ -51,19 +51,23 @@ impl Chain {
 
     /// Moves past `key`, a whole block made at this position.
     pub fn advance(&mut self, key: &BlockKey) {
-        debug_assert!(key.link == self.next && key.tokens.len() == BLOCK_TOKENS);
+        debug_assert!(key.link == self.next && key.is_whole());
         self.next = self.scope.link(key.id, self.next.depth + 1);
     }
 
     /// The keys of `tokens` from this position on, a partial last block included.
     pub fn keys(&self, tokens: &[Token]) -> Vec<BlockKey> {
+        self.derive_keys(tokens).collect()
+    }
+
+    /// As [`keys`](Self::keys), but a block is hashed only when its key is asked for.
+    pub(crate) fn derive_keys(&self, tokens: &[Token]) -> impl Iterator<Item = BlockKey> {
         let mut link = self.next;
-        let keys = tokens.chunks(BLOCK_TOKENS).map(|block| {
+        tokens.chunks(BLOCK_TOKENS).map(move |block| {
             let key = BlockKey::new(link, block);
             link = self.scope.link(key.id, link.depth + 1);
             key
-        });
-        keys.collect()
+        })
     }
 
     /// The ids of the whole blocks of `tokens`, from this position on.

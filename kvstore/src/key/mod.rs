@@ -86,6 +86,10 @@ impl BlockKey {
         &self.tokens
     }
 
+    pub(crate) fn is_whole(&self) -> bool {
+        self.tokens.len() == BLOCK_TOKENS
+    }
+
     pub(crate) fn link(&self) -> &Link {
         &self.link
     }

@@ -8,12 +8,12 @@ mod index;
 mod record;
 mod slabs;
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, mem};
 
 pub(crate) use folder::Folder;
 pub(crate) use index::{Change, Index};
 pub(crate) use record::{Checksum, Location, Record};
-pub(crate) use slabs::{Slabs, Slot};
+pub(crate) use slabs::{Slabs, Slot, WriteError};
 
 use crate::{
     BlockId, BlockKey, Tier,
@@ -26,6 +26,8 @@ pub(crate) struct NvmeTier {
     /// Slots from here on are unused. They go last, so that the files grow only when they must.
     frontier: u64,
     free: BTreeSet<Slot>,
+    /// The files could not grow, so the next reservation evicts. The one after tries again.
+    cramped: bool,
     next_sequence: u64,
     /// Bounded by the catalog's size: no block is saved while any are waiting.
     uncommitted: Vec<Change>,
@@ -45,6 +47,7 @@ impl NvmeTier {
             capacity,
             frontier,
             free: (0..frontier).map(Slot).filter(|slot| !taken.contains(slot)).collect(),
+            cramped: false,
             next_sequence: kept.first().map_or(0, |newest| newest.location.sequence + 1),
             uncommitted: void.iter().map(|record| Change::Delete(record.key.id())).collect(),
         };
@@ -77,6 +80,7 @@ impl NvmeTier {
 
     /// Finds a slot for `key`, or `None` if storing it would gain nothing.
     pub fn reserve(&mut self, key: &BlockKey) -> Option<Slot> {
+        let cramped = mem::take(&mut self.cramped);
         // The block was computed although it is listed, which is what follows damage to a block
         // before it. This copy may be damaged too, so it is replaced.
         if let Some(slot) = self.remove(&key.id()) {
@@ -86,12 +90,8 @@ impl NvmeTier {
         if unreachable || self.catalog.has_longer(key) {
             return None;
         }
-        if let Some(slot) = self.free.pop_first() {
+        if !cramped && let Some(slot) = self.take_unused() {
             return Some(slot);
-        }
-        if self.frontier < self.capacity {
-            self.frontier += 1;
-            return Some(Slot(self.frontier - 1));
         }
         // A chain longer than the tier keeps its head.
         let victim = self.catalog.victims().find(|rank| Some(rank.id) != key.parent())?;
@@ -102,8 +102,9 @@ impl NvmeTier {
     }
 
     /// Frees a reserved slot that could not be written.
-    pub fn abandon(&mut self, slot: Slot) {
+    pub fn abandon(&mut self, slot: Slot, error: &WriteError) {
         self.free.insert(slot);
+        self.cramped = matches!(error, WriteError::NoRoom);
     }
 
     /// Lists a written block. A partial one that it covers leaves the index in the same commit.
@@ -133,6 +134,15 @@ impl NvmeTier {
     /// Notes that the index has the first `count` uncommitted changes.
     pub fn committed(&mut self, count: usize) {
         self.uncommitted.drain(..count);
+    }
+
+    /// The lowest, which is the likeliest to be inside the files already.
+    fn take_unused(&mut self) -> Option<Slot> {
+        if self.free.is_empty() && self.frontier < self.capacity {
+            self.frontier += 1;
+            return Some(Slot(self.frontier - 1));
+        }
+        self.free.pop_first()
     }
 
     fn discard(&mut self, id: &BlockId) {

@@ -1,5 +1,7 @@
 //! The files that hold the blocks: arrays of equal slots with no headers, read and written by
 //! direct I/O straight from the arena.
+//!
+//! They never grow into the disk's last free space, which the sessions beside them need.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -13,10 +15,22 @@ use crate::{BlockId, dram::Frame};
 
 const SLAB_BYTES: u64 = 1 << 30;
 const EXTENSION: &str = "slab";
+/// The free space that is left to others: this much, or an eighth of a small file system.
+const HEADROOM_BYTES: u64 = 256 << 20;
 
 /// The number of a block's place on disk, counted across all slabs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(pub u64);
+
+/// Why a block was not written.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum WriteError {
+    /// A slot that the files already cover may still do.
+    #[error("no room to grow")]
+    NoRoom,
+    #[error(transparent)]
+    Failed(#[from] io::Error),
+}
 
 #[derive(Clone)]
 pub(crate) struct Slabs {
@@ -46,10 +60,21 @@ impl Slabs {
         Ok(())
     }
 
-    pub fn write(&self, id: &BlockId, slot: Slot, frame: &Frame) -> io::Result<Checksum> {
+    pub fn write(&self, id: &BlockId, slot: Slot, frame: &Frame) -> Result<Checksum, WriteError> {
         let (file, offset) = self.open(slot, File::options().write(true).create(true))?;
-        file.write_all_at(frame.padded(), offset)?;
-        Ok(Checksum::of(id, frame.block()))
+        let grows = file.metadata()?.len() < offset + self.slot_bytes;
+        if grows {
+            let disk = rustix::fs::fstatvfs(&file).map_err(io::Error::from)?;
+            let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
+            if !has_room(bytes(disk.f_blocks), bytes(disk.f_bavail), self.slot_bytes) {
+                return Err(WriteError::NoRoom);
+            }
+        }
+        match file.write_all_at(frame.padded(), offset) {
+            Ok(()) => Ok(Checksum::of(id, frame.block())),
+            Err(error) if grows && is_out_of_room(&error) => Err(WriteError::NoRoom),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Fails unless `frame` now holds the very bytes that were written for `id`.
@@ -77,6 +102,16 @@ impl Slabs {
     }
 }
 
+/// A file system with no fixed size reports a size of zero.
+fn has_room(disk_bytes: u64, free_bytes: u64, wanted_bytes: u64) -> bool {
+    disk_bytes == 0 || free_bytes >= wanted_bytes + HEADROOM_BYTES.min(disk_bytes / 8)
+}
+
+fn is_out_of_room(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+}
+
 fn slab_number(path: &Path) -> Option<u64> {
     path.extension().filter(|extension| *extension == EXTENSION)?;
     path.file_stem()?.to_str()?.parse().ok()
@@ -86,6 +121,16 @@ fn slab_number(path: &Path) -> Option<u64> {
 mod tests {
     use super::*;
     use crate::{PoolConfig, dram::arena};
+
+    #[test]
+    fn the_headroom_is_smaller_on_a_small_disk() {
+        const MIB: u64 = 1 << 20;
+        for (disk_bytes, headroom_bytes) in [(500_000 * MIB, 256 * MIB), (64 * MIB, 8 * MIB)] {
+            assert!(has_room(disk_bytes, headroom_bytes + MIB, MIB));
+            assert!(!has_room(disk_bytes, headroom_bytes + MIB - 1, MIB));
+        }
+        assert!(has_room(0, 0, MIB));
+    }
 
     #[test]
     fn slots_continue_across_slabs_and_truncation_cuts_across_them() {

@@ -41,7 +41,12 @@ impl Disk {
         let (index, records) = Index::load(folder.index_dir());
         shared.state.lock().ledger.nvme = Some(NvmeTier::new(slots, records));
 
-        let write_behind = WriteBehind { shared: shared.clone(), slabs: slabs.clone(), index };
+        let write_behind = WriteBehind {
+            shared: shared.clone(),
+            slabs: slabs.clone(),
+            index,
+            warned_of_room: false,
+        };
         let writer = thread::Builder::new()
             .name("kv-write-behind".into())
             .spawn(|| write_behind.run())

@@ -33,6 +33,13 @@ pub struct Hit {
     pub tier: Tier,
 }
 
+/// Each tier's best sibling for a tail, with the number of its tokens that match.
+struct Tails {
+    in_dram: Option<(BlockKey, usize)>,
+    /// Only if it is worth its read.
+    on_disk: Option<(BlockKey, usize)>,
+}
+
 impl Pool {
     /// The longest cached prefix of `tokens`, which start at `chain`'s position. Blocks while it
     /// reads from NVMe, and stops early if DRAM has no room.
@@ -45,34 +52,61 @@ impl Pool {
         self.find_prefix(chain, tokens, None)
     }
 
+    /// Whether [`lookup`](Self::lookup) would read from NVMe now. It does no I/O, pins nothing and
+    /// counts as no use.
+    pub fn would_read(&self, chain: &Chain, tokens: &[Token]) -> bool {
+        let in_dram = |key: &BlockKey| {
+            key.is_whole() && self.shared.state.lock().ledger.dram.catalog().contains(&key.id())
+        };
+        let probe = chain.derive_keys(tokens).find(|key| !in_dram(key));
+        probe.is_some_and(|key| self.is_whole_on_disk(&key) || self.tails(&key).on_disk.is_some())
+    }
+
+    /// The engine asks at every step, so no key is derived past the first miss.
     fn find_prefix(&self, chain: &Chain, tokens: &[Token], disk: Option<&Disk>) -> Prefix {
-        let keys = chain.keys(tokens);
-        let whole = &keys[..tokens.len() / BLOCK_TOKENS];
-        let mut blocks: Vec<_> = whole.iter().map_while(|key| self.resident(key)).collect();
-        if let Some(disk) = disk {
-            blocks.extend(disk.restore(&whole[blocks.len()..]));
+        let mut keys = chain.derive_keys(tokens);
+        let mut blocks = Vec::new();
+        let mut probe = keys.next();
+        while let Some(key) = probe.as_ref().filter(|key| key.is_whole())
+            && let Some(hit) = self.resident(key)
+        {
+            blocks.push(hit);
+            probe = keys.next();
         }
-        let tail = keys.get(blocks.len()).and_then(|probe| self.find_tail(probe, disk));
-        Prefix { blocks, tail }
+        if let Some(disk) = disk
+            && probe.as_ref().is_some_and(|key| self.is_whole_on_disk(key))
+        {
+            let rest: Vec<_> = probe.into_iter().chain(keys).collect();
+            let restored = disk.restore(&rest[..tokens.len() / BLOCK_TOKENS - blocks.len()]);
+            probe = rest.into_iter().nth(restored.len());
+            blocks.extend(restored);
+        }
+        Prefix { blocks, tail: probe.and_then(|probe| self.find_tail(&probe, disk)) }
     }
 
     fn find_tail(&self, probe: &BlockKey, disk: Option<&Disk>) -> Option<Hit> {
-        let owned = |(key, tokens): (&BlockKey, usize)| (key.clone(), tokens);
-        let (in_dram, on_disk) = {
-            let ledger = &self.shared.state.lock().ledger;
-            let on_disk = ledger.nvme.as_ref().and_then(|nvme| nvme.catalog().closest(probe));
-            (ledger.dram.catalog().closest(probe).map(owned), on_disk.map(owned))
-        };
-        // All 32 can match if the block arrived just now.
-        let partial = |hit, tokens: usize| Hit { tokens: tokens.min(BLOCK_TOKENS - 1), ..hit };
+        let Tails { in_dram, on_disk } = self.tails(probe);
         let resident =
-            in_dram.and_then(|(key, tokens)| Some(partial(self.resident(&key)?, tokens)));
-
-        let needed = resident.as_ref().map_or(1, |hit| hit.tokens + TOKENS_WORTH_A_READ);
-        let better = on_disk.filter(|(_, tokens)| *tokens >= needed);
+            in_dram.and_then(|(key, tokens)| Some(Hit { tokens, ..self.resident(&key)? }));
         let restored =
-            better.and_then(|(key, tokens)| Some(partial(disk?.restore_one(&key)?, tokens)));
+            on_disk.and_then(|(key, tokens)| Some(Hit { tokens, ..disk?.restore_one(&key)? }));
         restored.or(resident)
+    }
+
+    fn tails(&self, probe: &BlockKey) -> Tails {
+        // All 32 can match if the block arrived just now.
+        let partial =
+            |(key, tokens): (&BlockKey, usize)| (key.clone(), tokens.min(BLOCK_TOKENS - 1));
+        let ledger = &self.shared.state.lock().ledger;
+        let in_dram = ledger.dram.catalog().closest(probe).map(partial);
+        let on_disk = ledger.nvme.as_ref().and_then(|nvme| nvme.catalog().closest(probe));
+        let needed = in_dram.as_ref().map_or(1, |(_, tokens)| tokens + TOKENS_WORTH_A_READ);
+        Tails { in_dram, on_disk: on_disk.map(partial).filter(|(_, tokens)| *tokens >= needed) }
+    }
+
+    fn is_whole_on_disk(&self, key: &BlockKey) -> bool {
+        let nvme = &self.shared.state.lock().ledger.nvme;
+        key.is_whole() && nvme.as_ref().is_some_and(|nvme| nvme.catalog().contains(&key.id()))
     }
 
     fn resident(&self, key: &BlockKey) -> Option<Hit> {

@@ -1,6 +1,7 @@
 //! What the pool, its guards and its threads share: the ledger, behind one lock.
 //!
-//! The lock is never held across I/O or a checksum, so the compute thread is never behind either.
+//! The lock is never held across I/O or a checksum. An allocation can still wait for the disk, on the
+//! compute thread too: up to 200 ms, when only unsaved blocks are left to evict.
 
 use std::time::{Duration, Instant};
 

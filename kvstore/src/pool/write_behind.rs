@@ -8,7 +8,7 @@ use std::{io, sync::Arc, time::Duration};
 use super::shared::{Shared, State};
 use crate::{
     ledger::Save,
-    nvme::{Change, Index, Slabs},
+    nvme::{Change, Index, Slabs, WriteError},
 };
 
 /// How long one write gives way to reads, which are on a request's path.
@@ -24,6 +24,8 @@ pub(super) struct WriteBehind {
     pub shared: Arc<Shared>,
     pub slabs: Slabs,
     pub index: Index,
+    /// The warning is given once: near the limit, room comes and goes with every file.
+    pub warned_of_room: bool,
 }
 
 impl WriteBehind {
@@ -78,10 +80,18 @@ impl WriteBehind {
         }
     }
 
-    fn save(&self, save: Save) -> io::Result<()> {
+    fn save(&mut self, save: Save) -> io::Result<()> {
         let written = self.slabs.write(&save.key.id(), save.slot, &save.frame);
-        self.shared.state.lock().ledger.end_save(save, written.as_ref().ok().copied());
-        written.map(drop)
+        self.shared.state.lock().ledger.end_save(save, &written);
+        match written {
+            Err(WriteError::Failed(error)) => return Err(error),
+            Err(WriteError::NoRoom) if !self.warned_of_room => {
+                tracing::warn!("the disk is nearly full; the NVMe tier evicts instead of growing");
+                self.warned_of_room = true;
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     fn commit(&mut self, changes: &[Change]) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod crash;
 mod damage;
 mod dram;
 mod fixture;
+mod full_disk;
 mod keys;
 mod nvme;
 mod properties;

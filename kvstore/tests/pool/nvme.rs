@@ -14,7 +14,9 @@ fn blocks_evicted_from_dram_come_back_from_disk() {
     save(&pool, &tokens);
     save(&pool, &sequence(1, 96));
     assert_eq!(pool.lookup_resident(&chain(), &tokens).tokens(), 32);
+    assert!(pool.would_read(&chain(), &tokens));
     assert_eq!(tiers(&lookup(&pool, &tokens)), [Tier::Dram, Tier::Nvme, Tier::Nvme]);
+    assert!(!pool.would_read(&chain(), &tokens));
     assert_eq!(tiers(&lookup(&pool, &tokens)), [Tier::Dram; 3]);
     assert_eq!(slab_slots(dir.path()), 6);
 }
@@ -46,6 +48,7 @@ fn a_tail_is_read_only_if_it_beats_the_one_in_dram_by_four_tokens() {
     let pool = on_disk(dir.path(), 4, 8);
     store(&pool, &tokens[..10]);
     for (length, expected) in [(13, (10, Tier::Dram)), (14, (14, Tier::Nvme))] {
+        assert_eq!(pool.would_read(&chain(), &tokens[..length]), expected.1 == Tier::Nvme);
         let tail = lookup(&pool, &tokens[..length]).tail.unwrap();
         assert_eq!((tail.tokens, tail.tier), expected);
     }

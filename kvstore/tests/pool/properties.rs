@@ -138,6 +138,19 @@ proptest! {
     }
 
     #[test]
+    fn would_read_foretells_the_lookup(stored in vec(tokens(), 1..8), probes in vec(tokens(), 24)) {
+        let dir = tempdir().unwrap();
+        let pool = on_disk(dir.path(), 8, 128);
+        stored.iter().for_each(|tokens| save(&pool, tokens));
+        drop(pool);
+        let pool = on_disk(dir.path(), 10, 128);
+        for probe in probes.iter().chain(&stored) {
+            let foretold = pool.would_read(&chain(), probe);
+            prop_assert_eq!(foretold, tiers(&lookup(&pool, probe)).contains(&Tier::Nvme));
+        }
+    }
+
+    #[test]
     fn threads_on_a_tight_pool_read_only_right_bytes(work in vec(vec(tokens(), 40), 4)) {
         let dir = tempdir().unwrap();
         let pool = on_disk(dir.path(), 10, 14);
