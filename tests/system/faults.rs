@@ -143,22 +143,16 @@ async fn a_damaged_session_store_is_an_error_and_is_not_emptied() {
     server.kill().await;
 }
 
-/// A limit of no bytes on the server's files stands for the full disk, as it needs no privileges.
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_fails_only_session_writes_and_only_while_it_is_full() {
     let site = Site::new().await;
     let server = site.up(&[]).await;
-    let limit_files_to = async |bytes: &str| {
-        let mut prlimit = tokio::process::Command::new("prlimit");
-        prlimit.args([format!("--pid={}", server.process_id()), format!("--fsize={bytes}:")]);
-        assert!(prlimit.status().await.unwrap().success());
-    };
     let client = Client::new(&server);
     client.create("s", SYSTEM_PROMPT).await.unwrap();
     client.send(turn("s", "1", "Hi", 2)).await.unwrap();
 
-    limit_files_to("0").await;
+    server.limit_files_to("0").await;
     for _ in 0..2 {
         let status = client.send(turn("s", "2", STORY, 2)).await.unwrap_err();
         assert_eq!(status.code(), Code::ResourceExhausted, "{status}");
@@ -168,7 +162,7 @@ async fn a_full_disk_fails_only_session_writes_and_only_while_it_is_full() {
     let while_full = body_of(completion(&server, STORY, json!({})), 200).await;
     assert_eq!(http::get(&server, "/readyz").await.status(), 200);
 
-    limit_files_to("unlimited").await;
+    server.limit_files_to("unlimited").await;
     let second = client.send(turn("s", "2", STORY, 2)).await.unwrap();
     server.kill().await;
 
@@ -177,5 +171,35 @@ async fn a_full_disk_fails_only_session_writes_and_only_while_it_is_full() {
     assert_eq!((turns.len(), &turns[1].reply), (2, &second.text));
     let afterwards = body_of(completion(&server, STORY, json!({})), 200).await;
     assert_eq!(afterwards["choices"], while_full["choices"]);
+    server.kill().await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_restart_on_a_disk_that_is_still_full_keeps_the_sessions_and_the_cache() {
+    let site = Site::new().await;
+    let server = site.up(&[]).await;
+    Client::new(&server).create("s", SYSTEM_PROMPT).await.unwrap();
+    let before = body_of(completion(&server, STORY, json!({})), 200).await;
+    server.stop().await;
+
+    let server = site.up(&[]).await;
+    Client::new(&server).send(turn("s", "1", "Hi", 2)).await.unwrap();
+    server.limit_files_to("0").await;
+    Client::new(&server).send(turn("s", "2", "Hi", 2)).await.unwrap_err();
+    server.kill().await;
+
+    let server = site.up_on_a_full_disk().await;
+    let after = body_of(completion(&server, STORY, json!({})), 200).await;
+    assert_eq!(after["choices"], before["choices"]);
+    assert!(after["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 0);
+    let client = Client::new(&server);
+    assert_eq!(client.read("s").await.unwrap().0.turn_count, 1);
+    let status = client.send(turn("s", "2", "Hi", 2)).await.unwrap_err();
+    assert_eq!(status.code(), Code::ResourceExhausted, "{status}");
+
+    server.limit_files_to("unlimited").await;
+    client.send(turn("s", "2", "Hi", 2)).await.unwrap();
+    assert_eq!(client.read("s").await.unwrap().0.turn_count, 2);
     server.kill().await;
 }

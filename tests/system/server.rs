@@ -62,7 +62,20 @@ impl Site {
     }
 
     pub async fn up(&self, flags: &[&str]) -> Server {
-        let mut process = self.up_command(flags).spawn().unwrap();
+        Server::start(self.up_command(flags)).await
+    }
+
+    /// As [`up`](Self::up), with a limit of no bytes on its files from the start.
+    pub async fn up_on_a_full_disk(&self) -> Server {
+        let mut command = self.up_command(&[]);
+        command.env("FULL_DISK", "1");
+        Server::start(command).await
+    }
+}
+
+impl Server {
+    async fn start(mut command: Command) -> Self {
+        let mut process = command.spawn().unwrap();
         let mut stderr = process.stderr.take().unwrap();
         let log = tokio::spawn(async move {
             let mut log = String::new();
@@ -74,11 +87,9 @@ impl Site {
             panic!("hearth up did not start: {}", log.await.unwrap());
         };
         let field = |name| ready.split(' ').find_map(|word| word.strip_prefix(name)).unwrap();
-        Server { http: field("http=").to_owned(), grpc: field("grpc=").to_owned(), process, log }
+        Self { http: field("http=").to_owned(), grpc: field("grpc=").to_owned(), process, log }
     }
-}
 
-impl Server {
     /// `kill -9`. Returns the log.
     pub async fn kill(mut self) -> String {
         assert_eq!(self.process.try_wait().unwrap(), None, "{}", self.log.await.unwrap());
@@ -96,7 +107,13 @@ impl Server {
         log
     }
 
-    pub fn process_id(&self) -> u32 {
+    /// A limit of no bytes stands for a full disk, as it needs no privileges.
+    pub async fn limit_files_to(&self, bytes: &str) {
+        let arguments = [format!("--pid={}", self.process_id()), format!("--fsize={bytes}:")];
+        assert!(Command::new("prlimit").args(arguments).status().await.unwrap().success());
+    }
+
+    fn process_id(&self) -> u32 {
         self.process.id().unwrap()
     }
 
@@ -112,7 +129,8 @@ impl Server {
 /// It ignores SIGXFSZ, so that a limit on file size fails its writes as a full disk would.
 pub fn hearth(arguments: &[&str]) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", r#"trap "" XFSZ; exec "$0" "$@""#, env!("CARGO_BIN_EXE_hearth")]);
+    let script = r#"trap "" XFSZ; [ -z "$FULL_DISK" ] || ulimit -S -f 0; exec "$0" "$@""#;
+    command.args(["-c", script, env!("CARGO_BIN_EXE_hearth")]);
     for (name, _) in
         env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("HEARTH_"))
     {

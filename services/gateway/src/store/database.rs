@@ -6,7 +6,7 @@
 //! database that ends before that point is reported as damaged.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
     io,
     os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt},
     path::{Path, PathBuf},
@@ -42,6 +42,7 @@ enum State {
 }
 
 impl Database {
+    /// Opens a sound database even if it cannot be written now, as on a full disk.
     pub fn open(dir: &Path) -> Result<Self, StoreError> {
         DirBuilder::new().recursive(true).mode(OWNER_ONLY).create(dir).map_err(unwritable)?;
         fs::set_permissions(dir, Permissions::from_mode(OWNER_ONLY)).map_err(unwritable)?;
@@ -56,8 +57,19 @@ impl Database {
             .truncate(false)
             .open(path.join("acknowledged"))
             .map_err(unwritable)?;
-        let db = open_checked(&path, &acknowledged)?;
-        Ok(Self { path, acknowledged, state: RwLock::new(State::Writable(db)) })
+        // RocksDB's own lock would pass for a full disk below, and a reader does not take it.
+        acknowledged.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => unwritable("another gateway has it open"),
+            TryLockError::Error(error) => unwritable(error),
+        })?;
+        let database = Self { path, acknowledged, state: RwLock::new(State::Closed) };
+        if let Err(error) = database.reopen() {
+            if matches!(*database.state.read(), State::Closed) {
+                return Err(error);
+            }
+            report_read_only(&error);
+        }
+        Ok(database)
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, StoreError> {
@@ -83,7 +95,7 @@ impl Database {
             _ => Err(StoreError::Unwritable("another write has just failed".to_owned())),
         };
         if let Err(error) = &written {
-            tracing::error!(%error, "sessions are read-only until a write succeeds");
+            report_read_only(error);
             let mut state = self.state.write();
             *state = match std::mem::replace(&mut *state, State::Closed) {
                 State::Writable(db) => State::ReadOnly(db),
@@ -190,6 +202,10 @@ fn write_synced(db: &DB, batch: WriteBatch) -> Result<(), StoreError> {
     let mut synced = WriteOptions::default();
     synced.set_sync(true);
     db.write_opt(batch, &synced).map_err(|error| classify(error, StoreError::Unwritable))
+}
+
+fn report_read_only(error: &StoreError) {
+    tracing::error!(%error, "sessions are read-only until a write succeeds");
 }
 
 fn classify(error: rocksdb::Error, otherwise: fn(String) -> StoreError) -> StoreError {

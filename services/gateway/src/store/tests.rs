@@ -95,6 +95,13 @@ fn damage_is_reported_and_the_files_are_left_for_repair() {
 }
 
 #[test]
+fn a_store_that_is_open_elsewhere_is_refused() {
+    let dir = filled();
+    let _holder = Store::open(dir.path()).unwrap();
+    assert!(matches!(Store::open(dir.path()), Err(StoreError::Unwritable(_))));
+}
+
+#[test]
 fn another_format_version_is_refused() {
     let dir = filled();
     let mut batch = WriteBatch::default();
