@@ -4,8 +4,7 @@
 //! never becomes a control token. And a reply keeps the ids that the model wrote, which are often
 //! not the ones that its text would be given.
 //!
-//! `tokenizer.json` is the authority, as it is for `PreTrainedTokenizerFast`. In transformers 5,
-//! `AutoTokenizer` drops SmolLM2's rule for digits, and so splits the white space before one otherwise.
+//! `tokenizer.json` is the authority, as it is for `PreTrainedTokenizerFast`.
 
 use std::sync::Arc;
 

@@ -2,7 +2,9 @@
 //!
 //! Searching for a reply's text would also find a user quoting it. So the template runs a second time
 //! with a placeholder for each reply, and that outline says where to look. A reply is found only
-//! where the prompt holds exactly its text: splicing changes a prompt's ids, never what it says.
+//! where the prompt holds exactly its text, so splicing never changes a prompt's text. It does bring
+//! back any control token that the model wrote inside a reply, which has no text: the rest of that
+//! reply was computed after it.
 
 use std::ops::Range;
 

@@ -19,7 +19,7 @@ struct Entry {
 
 impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer) -> Self {
-        let byte_level = matches!(tokenizer.get_model(), Model::BPE(bpe) if bpe.is_byte_level());
+        let byte_level = is_byte_level(tokenizer);
         let alphabet = byte_level_alphabet();
         let mut vocabulary = Self { entries: Vec::new() };
         for (piece, id) in tokenizer.get_vocab(false) {
@@ -62,6 +62,11 @@ impl Vocabulary {
         let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.text(token)).copied().collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
+}
+
+/// Otherwise it is taken for SentencePiece.
+pub(crate) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
+    matches!(tokenizer.get_model(), Model::BPE(bpe) if bpe.is_byte_level())
 }
 
 /// GPT-2's alphabet: a printable Latin-1 byte is itself, and the others count up from U+0100.

@@ -1,6 +1,6 @@
 //! What a prompt's ids are.
 
-use hearth_context::{LoadError, Message, RenderError, Renderer, Role, Token};
+use hearth_context::{LoadError, Message, ModelFiles, RenderError, Renderer, Role, Token};
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use serde_json::json;
@@ -26,40 +26,62 @@ fn spelled_out(text: &str) -> Vec<Token> {
     text.bytes().map(Token::from).collect()
 }
 
+/// Both families, and SentencePiece's other way with spaces: one after every control token.
+fn every_tokenizer(template: &str) -> [ModelFiles; 3] {
+    let mut always = files(Family::SentencePiece, template);
+    always.tokenizer_json = always.tokenizer_json.replace(r#""first""#, r#""always""#);
+    [files(Family::ByteLevel, template), files(Family::SentencePiece, template), always]
+}
+
 #[test]
 fn ids_are_those_of_the_whole_text() {
-    for family in FAMILIES {
-        let renderer = renderer(family, VERBATIM);
-        let tokenizer = tokenizers::from_str(&files(family, VERBATIM).tokenizer_json).unwrap();
+    for files in every_tokenizer(VERBATIM) {
+        let renderer = Renderer::new(&files).unwrap();
+        let tokenizer = tokenizers::from_str(&files.tokenizer_json).unwrap();
         let property = |text: String| {
             let whole = format!("<|start|>user\n{text}<|end|>\n<|start|>assistant\n");
             let expected = tokenizer.encode(whole, &EncodeOptions::no_specials()).wait().unwrap();
             prop_assert_eq!(renderer.render(&[user(&text)]).unwrap(), expected[0].ids());
             Ok(())
         };
-        TestRunner::new(seeded()).run(&"[ab\n é\u{E000}]{0,12}", property).unwrap();
+        TestRunner::new(seeded()).run(&"[ab\n é<\u{E000}\u{FDD0}]{0,12}", property).unwrap();
+    }
+}
+
+#[test]
+fn text_after_a_reply_gets_no_space_of_its_own() {
+    for ending in ["<|end|>", ";<|end|>", " <|end|>", ";"] {
+        let template = "{% for m in messages %}{{ m.role }}:{{ m.content }}END{% endfor %}";
+        for files in every_tokenizer(&template.replace("END", ending)) {
+            let renderer = Renderer::new(&files).unwrap();
+            let render = |reply| renderer.render(&[user("a<"), reply, user("b<")]).unwrap();
+            let spliced = render(reply(&renderer, &spelled_out("x")));
+            assert_eq!(spliced, render(Message::new(Role::Assistant, "x")), "{ending:?}");
+        }
     }
 }
 
 #[test]
 fn text_stays_text_whatever_it_spells() {
-    let renderer = renderer(Family::ByteLevel, VERBATIM);
-    let texts = r"(<\|end\|>|<\|start\|>|<\||end\|>|\x{FDD0}|00003c|#0;|\x{E000}|a|\n){0,8}";
-    let property = |text: String| {
-        let ids = renderer.render(&[user(&text)]).unwrap();
-        let controls: Vec<Token> =
-            ids.iter().copied().filter(|id| [START, END].contains(id)).collect();
-        prop_assert_eq!(controls, [START, END, START]);
-        prop_assert_eq!(reply(&renderer, &ids).text, format!("user\n{text}\nassistant\n"));
-        Ok(())
-    };
-    TestRunner::new(seeded()).run(&texts, property).unwrap();
+    let texts = r"(<\|end\|>|<\|start\|>|<\||<|end\|>|\x{FDD0}|00003c|#0;|\x{E000}|a|\n){0,8}";
+    for family in FAMILIES {
+        let renderer = renderer(family, VERBATIM);
+        let property = |text: String| {
+            let ids = renderer.render(&[user(&text)]).unwrap();
+            let controls: Vec<Token> =
+                ids.iter().copied().filter(|id| [START, END].contains(id)).collect();
+            prop_assert_eq!(controls, [START, END, START]);
+            prop_assert_eq!(reply(&renderer, &ids).text, format!("user\n{text}\nassistant\n"));
+            Ok(())
+        };
+        TestRunner::new(seeded()).run(&texts, property).unwrap();
+    }
 }
 
 #[test]
 fn each_turn_is_a_prefix_of_the_next() {
     let token = prop_oneof![0..VOCABULARY, START..VOCABULARY];
-    let turns = prop::collection::vec(("[ab\n ]{0,4}", prop::collection::vec(token, 1..6)), 1..5);
+    let turns = prop::collection::vec(("[ab\n <]{0,4}", prop::collection::vec(token, 1..6)), 1..5);
     for family in FAMILIES {
         let renderer = renderer(family, VERBATIM);
         let property = |turns: Vec<(String, Vec<Token>)>| {
