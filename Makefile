@@ -1,7 +1,7 @@
 # `make run` shows Hearth at work; `make run MODEL=ID|DIR` does so with another model.
 # `make test` runs the tests. Both first install whatever is missing.
 
-export PATH := $(PATH):$(HOME)/.cargo/bin
+export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Through the shell, because some versions of make ignore their own PATH when they look for a command.
 CARGO := env cargo

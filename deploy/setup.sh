@@ -2,7 +2,7 @@
 # Installs what the build needs and compiles RocksDB once for this machine. Safe to repeat.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PATH="$PATH:$HOME/.cargo/bin"
+export PATH="$HOME/.cargo/bin:$PATH"
 cache="${XDG_CACHE_HOME:-$HOME/.cache}/hearth"
 
 as_root() {
@@ -35,17 +35,23 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
-install_rust() {
+has_rust() {
   local needed found
   needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-  if ! command -v cargo >/dev/null; then
-    echo "Installing Rust with rustup"
+  found=$(rustc --version 2>/dev/null | cut -d' ' -f2) || return 1
+  printf '%s\n' "$needed" "$found" | sort -CV
+}
+
+# A distribution's own Rust is usually too old. rustup's goes into the home folder, beside it.
+install_rust() {
+  has_rust && return
+  echo "Installing the current Rust with rustup"
+  if command -v rustup >/dev/null; then
+    rustup toolchain install stable
+    has_rust || rustup override set stable
+  else
     curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
-  fi
-  found=$(rustc --version | cut -d' ' -f2)
-  if ! printf '%s\n' "$needed" "$found" | sort -CV; then
-    echo "Hearth needs Rust $needed or newer, and found $found. Run: rustup update stable" >&2
-    exit 1
+    hash -r
   fi
 }
 

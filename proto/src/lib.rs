@@ -1,6 +1,7 @@
 //! The `hearth.v1` gRPC API: generated code, and checked conversions to the pool's types.
 
 mod convert;
+mod sampling;
 
 pub use convert::{Malformed, decode_ids, encode_ids};
 

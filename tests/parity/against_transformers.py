@@ -50,7 +50,10 @@ YARN_ROPE = {
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0}
 TINY_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
-    "Llama, linear RoPE": ("llama", {"rope_parameters": LINEAR_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "Llama, linear RoPE": (
+        "llama",
+        {"rope_parameters": LINEAR_ROPE, "attention_bias": True, "mlp_bias": True},
+    ),
     "Qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "Qwen2, YaRN": ("qwen2", {"rope_parameters": YARN_ROPE}),
     "Qwen3": ("qwen3", {"head_dim": 128}),
@@ -76,7 +79,9 @@ def complete(url: str, model: str, messages: list[dict[str, str]]) -> Any:
     body = {"model": model, "messages": messages, "max_tokens": REPLY_TOKENS, "temperature": 0}
     body |= {"logprobs": True, "top_logprobs": 20}
     headers = {"content-type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    request = urllib.request.Request(
+        f"{url}/v1/chat/completions", json.dumps(body).encode(), headers
+    )
     with urllib.request.urlopen(request, timeout=600) as response:
         return json.load(response)
 
@@ -85,8 +90,13 @@ def ids_by_bytes(tokenizer: Any) -> dict[bytes, int]:
     """Invert a byte-level vocabulary, in which each byte is written as one printable character."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     shifted = [byte for byte in range(0x100) if byte not in printable]
-    byte_of = {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(shifted)}
-    return {bytes(byte_of[letter] for letter in text): token for text, token in tokenizer.get_vocab().items()}
+    byte_of = {chr(byte): byte for byte in printable} | {
+        chr(0x100 + n): byte for n, byte in enumerate(shifted)
+    }
+    return {
+        bytes(byte_of[letter] for letter in text): token
+        for text, token in tokenizer.get_vocab().items()
+    }
 
 
 def conversation(tokenizer: Any, tokens: int) -> list[dict[str, str]]:
@@ -110,7 +120,9 @@ def compare(binary: str, label: str, name: str, lengths: list[int]) -> bool:
     with serve(binary, name) as url, torch.inference_mode():
         for length in lengths:
             messages = conversation(tokenizer, length)
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
+                "input_ids"
+            ]
             answer = complete(url, name, messages)
             steps = answer["choices"][0]["logprobs"]["content"]
             reply = [token_of[bytes(step["bytes"])] for step in steps]
@@ -122,7 +134,9 @@ def compare(binary: str, label: str, name: str, lengths: list[int]) -> bool:
                 if scored["bytes"]
             )
             counted = answer["usage"]["prompt_tokens"]
-            print(f"{label}: {counted} prompt tokens (expected {len(prompt)}), largest difference {worst:.4f}")
+            print(
+                f"{label}: {counted} prompt tokens (expected {len(prompt)}), largest difference {worst:.4f}"
+            )
             passed &= counted == len(prompt) and worst <= TOLERANCE
     return passed
 

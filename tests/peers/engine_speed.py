@@ -34,11 +34,21 @@ class Server:
     model: str
 
     def ask(self, words: list[str], max_tokens: int) -> Reply:
-        messages = [{"role": "system", "content": " ".join(words)}, {"role": "user", "content": TASK}]
-        body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        messages = [
+            {"role": "system", "content": " ".join(words)},
+            {"role": "user", "content": TASK},
+        ]
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+        }
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"content-type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers
+        )
         sent_at, token_times, usage = time.perf_counter(), [], {}
         with urllib.request.urlopen(request, timeout=900) as response:
             for line in response:
@@ -63,7 +73,9 @@ def decode_rate(server: Server, prompts: list[list[str]]) -> float:
     end = min(reply.token_times[-1] for reply in replies)
     tokens = sum(start < at <= end for reply in replies for at in reply.token_times)
     if tokens < len(prompts) * DECODE_TOKENS / 4:
-        raise SystemExit(f"the replies hardly overlapped: {[reply.output_tokens for reply in replies]} tokens")
+        raise SystemExit(
+            f"the replies hardly overlapped: {[reply.output_tokens for reply in replies]} tokens"
+        )
     return tokens / (end - start)
 
 
@@ -71,8 +83,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8080")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prefill", type=int, nargs="*", default=[512, 2048, 6000], help="prompt lengths")
-    parser.add_argument("--batch", type=int, nargs="*", default=[1, 8], help="batch sizes for decode")
+    parser.add_argument(
+        "--prefill", type=int, nargs="*", default=[512, 2048, 6000], help="prompt lengths"
+    )
+    parser.add_argument(
+        "--batch", type=int, nargs="*", default=[1, 8], help="batch sizes for decode"
+    )
     parser.add_argument("--context", type=int, default=2048, help="the prompt length for decode")
     parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
     args = parser.parse_args()

@@ -65,10 +65,7 @@ impl Batcher {
         for entry in &mut self.running {
             entry.planned = usize::from(!entry.sequence.is_prefilling());
             if entry.planned == 0 {
-                let prefix = entry
-                    .sequence
-                    .look_up(|chain, tokens| self.pool.lookup_resident(chain, tokens));
-                entry.sequence.adopt(&self.pool, prefix);
+                entry.sequence.adopt(&self.pool, Pool::lookup_resident);
                 entry.due = entry.due.min(self.prefilled_tokens + entry.sequence.pending() as u64);
                 prefilling.push(entry);
             }

@@ -1,18 +1,23 @@
-//! The two threads that drive the state machines.
+//! The three threads that drive the state machines.
 //!
-//! One admits sequences and restores their prefixes, which may read from disk. The other steps
-//! the batch, and so never waits for a read. Both end when the last [`Engine`] handle is dropped.
+//! One admits sequences, one restores the prefixes that must be read from disk, and one steps the
+//! batch. So a read delays only its own request and the reads behind it. Dropping the last
+//! [`Engine`] handle ends them and waits, so that none is closing the pool while the process exits.
 
 use std::{
     io,
+    panic::{self, AssertUnwindSafe},
     sync::{Arc, mpsc},
-    thread,
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
 use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, Pool, Token};
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::mpsc::{Receiver, channel};
+use tokio::sync::{
+    mpsc::{Receiver, channel},
+    watch,
+};
 
 use crate::{
     admission::{Admission, MOST_RUNNING, SPARE_BLOCKS},
@@ -27,9 +32,16 @@ const ROOM_RECHECK: Duration = Duration::from_millis(10);
 
 /// A handle to a running engine. Workers in one process share one, and so share its batches.
 #[derive(Clone)]
-pub struct Engine(Arc<Handle>);
+pub struct Engine {
+    shared: Arc<Shared>,
+    _threads: Arc<Threads>,
+}
 
-struct Handle(Arc<Shared>);
+/// Dropping it stops the engine and waits for its threads.
+struct Threads {
+    shared: Arc<Shared>,
+    running: Vec<JoinHandle<()>>,
+}
 
 struct Shared {
     model: Model,
@@ -37,42 +49,51 @@ struct Shared {
     /// `None` once the engine has stopped.
     admission: Mutex<Option<Admission>>,
     changed: Condvar,
+    stopped: watch::Sender<bool>,
 }
 
 impl Engine {
     /// Starts serving `model` from `pool`, whose blocks must be of the model's size.
     pub fn start(model: Model, pool: Pool) -> io::Result<Self> {
         let admission = Mutex::new(Some(Admission::default()));
-        let shared = Arc::new(Shared { model, pool, admission, changed: Condvar::new() });
-        let (restored, ready) = mpsc::sync_channel(MOST_RUNNING);
-        // If either thread ends, by a panic too, its handle stops the other and fails what waits.
-        let (restorer, computer) = (Handle(Arc::clone(&shared)), Handle(Arc::clone(&shared)));
-        let engine = Self(Arc::new(Handle(shared)));
-        thread::Builder::new().name("restore".into()).spawn(move || restorer.restore(&restored))?;
-        thread::Builder::new().name("compute".into()).spawn(move || computer.compute(&ready))?;
-        Ok(engine)
+        let (changed, stopped) = (Condvar::new(), watch::Sender::new(false));
+        let shared = Arc::new(Shared { model, pool, admission, changed, stopped });
+        let mut threads = Threads { shared: Arc::clone(&shared), running: Vec::new() };
+        let (to_batch, ready) = mpsc::sync_channel(MOST_RUNNING);
+        let (to_restore, on_disk) = mpsc::sync_channel(MOST_RUNNING);
+        let restored = to_batch.clone();
+        threads.spawn("admit", move |shared| shared.admit(&to_restore, &to_batch))?;
+        threads.spawn("restore", move |shared| shared.restore(&on_disk, &restored))?;
+        threads.spawn("compute", move |shared| shared.compute(&ready))?;
+        Ok(Self { shared, _threads: Arc::new(threads) })
+    }
+
+    /// Waits until one of its threads has failed, after which it serves nothing.
+    pub async fn failed(&self) {
+        // The sender lives as long as `self`, so this ends only on `true`.
+        let _ = self.shared.stopped.subscribe().wait_for(|&stopped| stopped).await;
     }
 
     /// The pool that it reads and writes.
     pub fn pool(&self) -> &Pool {
-        &self.0.0.pool
+        &self.shared.pool
     }
 
     /// The root of every block key that it uses.
     pub fn key_root(&self) -> KeyRoot {
-        self.0.0.model.key_root()
+        self.shared.model.key_root()
     }
 
     /// Refuses a new request as [`Self::submit`] would, before a prefill is spent on it elsewhere.
     pub fn check(&self, request: &Request) -> Result<(), Refusal> {
-        self.0.0.room_for_reply(request)?;
-        let is_full = self.0.0.admission.lock().as_ref().is_some_and(Admission::is_full);
+        self.shared.room_for_reply(request)?;
+        let is_full = self.shared.admission.lock().as_ref().is_some_and(Admission::is_full);
         if is_full { Err(Refusal::Busy) } else { Ok(()) }
     }
 
     /// Queues one stage of a request. Dropping the receiver cancels it, and keeps its KV as cache.
     pub fn submit(&self, mut request: Request, stage: Stage) -> Result<Receiver<Event>, Refusal> {
-        let shared = &self.0.0;
+        let shared = &self.shared;
         request.max_tokens = request.max_tokens.min(shared.room_for_reply(&request)?);
         if let Stage::Decode { first_token, .. } = stage {
             first_token.map_or(Ok(()), |token| shared.check_token(token))?;
@@ -97,7 +118,6 @@ impl Engine {
 impl Shared {
     /// Checks a request, and returns the most tokens that can follow its prompt.
     fn room_for_reply(&self, request: &Request) -> Result<usize, Refusal> {
-        request.sampling.check().map_err(Refusal::Invalid)?;
         let tokens = request.prompt.len();
         let Some(&highest) = request.prompt.iter().max() else {
             return Err(Refusal::Invalid("the prompt is empty".to_owned()));
@@ -135,44 +155,75 @@ impl Shared {
             }
         }
     }
-}
 
-impl Handle {
-    fn restore(self, restored: &mpsc::SyncSender<Sequence>) {
-        let pool = &self.0.pool;
-        while let Some(mut sequence) = self.0.next_admitted() {
-            let prefix = sequence.look_up(|chain, tokens| pool.lookup(chain, tokens));
-            sequence.leased.clear();
-            sequence.adopt(pool, prefix);
-            if restored.send(sequence).is_err() {
+    fn admit(
+        &self,
+        to_restore: &mpsc::SyncSender<Sequence>,
+        to_batch: &mpsc::SyncSender<Sequence>,
+    ) {
+        while let Some(mut sequence) = self.next_admitted() {
+            let sent = if sequence.look_up(|chain, tokens| self.pool.would_read(chain, tokens)) {
+                to_restore.send(sequence)
+            } else {
+                sequence.adopt(&self.pool, Pool::lookup_resident);
+                to_batch.send(sequence)
+            };
+            if sent.is_err() {
                 return;
             }
         }
     }
 
-    fn compute(self, ready: &mpsc::Receiver<Sequence>) {
-        let mut batcher = Batcher::new(self.0.pool.clone());
-        while let Ok(first) = ready.recv() {
+    fn restore(&self, on_disk: &mpsc::Receiver<Sequence>, to_batch: &mpsc::SyncSender<Sequence>) {
+        for mut sequence in on_disk {
+            sequence.adopt(&self.pool, Pool::lookup);
+            if to_batch.send(sequence).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn compute(&self, ready: &mpsc::Receiver<Sequence>) {
+        let mut batcher = Batcher::new(self.pool.clone());
+        for first in ready {
             batcher.add(first);
-            while !batcher.is_empty() {
+            while !batcher.is_empty() && !*self.stopped.borrow() {
                 ready.try_iter().for_each(|sequence| batcher.add(sequence));
-                let preempted = batcher.step(&self.0.model);
-                if !preempted.is_empty() {
-                    if let Some(admission) = self.0.admission.lock().as_mut() {
-                        preempted
-                            .into_iter()
-                            .for_each(|sequence| admission.push_resuming(sequence));
+                for preempted in batcher.step(&self.model) {
+                    if let Some(admission) = self.admission.lock().as_mut() {
+                        admission.push_resuming(preempted);
                     }
-                    self.0.changed.notify_one();
+                    self.changed.notify_one();
                 }
             }
         }
     }
+
+    /// Fails every waiting request, and lets the threads end.
+    fn stop(&self) {
+        self.stopped.send_replace(true);
+        *self.admission.lock() = None;
+        self.changed.notify_one();
+    }
 }
 
-impl Drop for Handle {
+impl Threads {
+    /// However the thread ends, it stops the others.
+    fn spawn(&mut self, name: &str, run: impl FnOnce(&Shared) + Send + 'static) -> io::Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
+            // A panic has been printed by now.
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| run(&shared)));
+            shared.stop();
+        })?;
+        self.running.push(thread);
+        Ok(())
+    }
+}
+
+impl Drop for Threads {
     fn drop(&mut self) {
-        *self.0.admission.lock() = None;
-        self.0.changed.notify_one();
+        self.shared.stop();
+        self.running.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

@@ -20,7 +20,7 @@ mod sequence;
 mod tests;
 
 pub use self::{
-    checkpoint::LoadError,
+    checkpoint::{LoadError, WEIGHTS_INDEX, weight_files},
     cpu::InstructionSet,
     engine::Engine,
     model::Model,

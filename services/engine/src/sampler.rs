@@ -7,8 +7,6 @@ use std::cmp::Ordering;
 
 use hearth_kvstore::Token;
 
-/// The most alternatives that can be asked for beside a token.
-pub const MOST_ALTERNATIVES: usize = 20;
 /// A token this far below the best, in nats, is never drawn: its odds are under one in 10^10.
 const NEGLIGIBLE: f32 = -24.0;
 
@@ -43,18 +41,6 @@ impl Sampling {
     pub const GREEDY: Self =
         Self { temperature: 0.0, top_p: 1.0, top_k: 0, seed: 0, top_logprobs: None };
 
-    pub(crate) fn check(&self) -> Result<(), String> {
-        if !(self.temperature.is_finite() && self.temperature >= 0.0) {
-            Err(format!("temperature must be 0 or more, not {}", self.temperature))
-        } else if !(0.0..=1.0).contains(&self.top_p) {
-            Err(format!("top_p must be from 0 to 1, not {}", self.top_p))
-        } else if self.top_logprobs > Some(MOST_ALTERNATIVES) {
-            Err(format!("top_logprobs must be at most {MOST_ALTERNATIVES}"))
-        } else {
-            Ok(())
-        }
-    }
-
     /// Chooses the token at `position`.
     pub(crate) fn sample(&self, logits: &[f32], position: usize) -> Sampled {
         let peak = peak_of(logits);
@@ -69,7 +55,7 @@ impl Sampling {
         };
         let log_total = total(&weights(logits, peak, 1.0)).ln() as f32;
         let logprob = |logit: f32| logit - peak - log_total;
-        let mut top = Vec::with_capacity(alternatives + 1);
+        let mut top = Vec::new();
         for (token, &logit) in (0..).zip(logits) {
             let logprob = logprob(logit);
             if top.len() < alternatives || top.last().is_some_and(|&(_, worst)| logprob > worst) {

@@ -102,12 +102,14 @@ impl Sequence {
     }
 
     /// Calls a pool lookup for the tokens after `sealed` that a cache may supply.
-    pub fn look_up(&self, lookup: impl FnOnce(&Chain, &[Token]) -> Prefix) -> Prefix {
+    pub fn look_up<Found>(&self, lookup: impl FnOnce(&Chain, &[Token]) -> Found) -> Found {
         lookup(&self.chain, &self.tokens[self.sealed.len() * BLOCK_TOKENS..self.tokens.len() - 1])
     }
 
-    /// Takes over the result of [`Self::look_up`], if it reaches further than the sequence has.
-    pub fn adopt(&mut self, pool: &Pool, prefix: Prefix) {
+    /// Takes over the prefix that `lookup` finds, if it reaches further than the sequence has.
+    pub fn adopt(&mut self, pool: &Pool, lookup: fn(&Pool, &Chain, &[Token]) -> Prefix) {
+        let prefix = self.look_up(|chain, tokens| lookup(pool, chain, tokens));
+        self.leased.clear();
         let mut position = self.sealed.len() * BLOCK_TOKENS;
         if position + prefix.tokens() <= self.computed {
             return;

@@ -18,6 +18,7 @@ pub fn request(engine: &Engine, job: &v1::Job) -> Result<Request, Status> {
         ));
     }
     let sampling = job.sampling.unwrap_or_default();
+    sampling.check().map_err(Status::invalid_argument)?;
     Ok(Request {
         prompt: prompt.tokens.clone(),
         scope,

@@ -36,11 +36,7 @@ impl PrefillService for Prefiller {
         let mut events = self.engine.submit(request, Stage::Prefill).map_err(job::refused)?;
         let _prefilling = self.load.prefill();
 
-        let mut hand_off = PrefillResponse {
-            attempt_id: job.attempt_id,
-            lease_ms: LEASE.as_millis() as u32,
-            ..Default::default()
-        };
+        let mut hand_off = PrefillResponse { attempt_id: job.attempt_id, ..Default::default() };
         let blocks = loop {
             match events.recv().await {
                 Some(Event::Prompt(usage)) => hand_off.usage = Some(job::usage(usage)),

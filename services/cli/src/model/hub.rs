@@ -1,19 +1,17 @@
 //! Fetches models into the standard Hugging Face cache.
 //!
-//! All files come from one commit, and the weights come last. So a bad name fails at once, and a
-//! snapshot that has its weights has its optional files too.
+//! All files come from one commit, and the weights come last. So a bad name or architecture fails
+//! at once, and a snapshot that has its weights has its optional files too.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
+use hearth_engine::{Model, WEIGHTS_INDEX, weight_files};
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS_INDEX,
-    weight_files,
-};
+use super::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 
@@ -42,6 +40,7 @@ impl Repository {
     pub async fn download(&self) -> anyhow::Result<PathBuf> {
         let mut folder = self.fetch(CONFIG, "main").await.map_err(|error| self.unknown(error))?;
         folder.pop();
+        Model::check_config(&folder).with_context(|| format!("cannot load {}", self.name))?;
         let commit = folder.file_name().context("the cache has no snapshot folder")?;
         let commit = commit.to_string_lossy();
         tracing::info!(model = self.name, folder = %folder.display(), "downloading");

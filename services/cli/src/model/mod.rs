@@ -3,12 +3,10 @@
 
 mod hub;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use hearth_context::{ModelFiles, Renderer};
-use serde::Deserialize;
 
 use crate::text_file;
 
@@ -19,8 +17,6 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
-const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The `--model` flag of the commands that read no config file.
 #[derive(clap::Args)]
@@ -58,33 +54,12 @@ pub fn load_renderer(folder: &Path) -> anyhow::Result<Renderer> {
 }
 
 fn check_complete(folder: &Path) -> anyhow::Result<()> {
-    let weights = weight_files(folder)?;
+    let weights = hearth_engine::weight_files(folder)?;
     let weights = weights.iter().map(String::as_str);
     for name in [CONFIG, TOKENIZER, TOKENIZER_CONFIG].into_iter().chain(weights) {
         ensure!(folder.join(name).is_file(), "the model folder {} has no {name}", folder.display());
     }
     Ok(())
-}
-
-/// The one usual file or, in its place, the shards that the folder's index lists.
-fn weight_files(folder: &Path) -> anyhow::Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let path = folder.join(WEIGHTS_INDEX);
-    if folder.join(WEIGHTS).exists() || !path.exists() {
-        return Ok(BTreeSet::from([WEIGHTS.to_owned()]));
-    }
-    let index: Index = serde_json::from_str(&text_file::read(&path)?)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
-    for shard in &shards {
-        let beside_index = Path::new(shard).file_name() == Some(shard.as_ref());
-        ensure!(beside_index, "{} names {shard:?}, which is outside its folder", path.display());
-    }
-    Ok(shards)
 }
 
 #[cfg(test)]
@@ -104,9 +79,12 @@ mod tests {
         }
         assert!(complaint().ends_with("has no model.safetensors"));
 
-        write(WEIGHTS_INDEX, r#"{"weight_map": {"a": "../one.safetensors"}}"#);
+        write(hearth_engine::WEIGHTS_INDEX, r#"{"weight_map": {"a": "../one.safetensors"}}"#);
         assert!(complaint().ends_with("outside its folder"));
-        write(WEIGHTS_INDEX, r#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#);
+        write(
+            hearth_engine::WEIGHTS_INDEX,
+            r#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#,
+        );
         assert!(complaint().ends_with("has no two.safetensors"));
         write("two.safetensors", "");
         check_complete(folder.path()).unwrap();

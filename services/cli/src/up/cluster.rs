@@ -32,7 +32,7 @@ pub struct Cluster {
     public: Servers,
     /// The scheduler and the workers.
     internal: Servers,
-    pool: Pool,
+    engine: Engine,
     _membership: watch::Sender<Vec<Member>>,
     _data_dir: DataDir,
 }
@@ -50,7 +50,7 @@ impl Cluster {
         let (key_root, window_tokens) = (model.key_root(), model.window_tokens());
         let pool = open_pool(&settings, &data_dir, model.block_bytes())?;
         let engine = match settings.engine {
-            EngineKind::Candle => Engine::start(model, pool.clone()),
+            EngineKind::Candle => Engine::start(model, pool),
         };
         let engine = engine.context("cannot start the engine")?;
 
@@ -92,17 +92,18 @@ impl Cluster {
             grpc_address,
             public,
             internal,
-            pool,
+            engine,
             _membership: membership,
             _data_dir: data_dir,
         })
     }
 
-    /// Waits for a server to end by itself, which none should.
+    /// Waits for the engine or a server to end by itself, which none should.
     pub async fn failure(&mut self) -> anyhow::Error {
         let ended = tokio::select! {
             ended = self.public.first_to_end() => ended,
             ended = self.internal.first_to_end() => ended,
+            () = self.engine.failed() => Err(anyhow!("the engine failed")),
         };
         ended.err().unwrap_or_else(|| anyhow!("a server stopped unasked"))
     }
@@ -110,7 +111,8 @@ impl Cluster {
     pub async fn stop(self) -> anyhow::Result<()> {
         let public = self.public.stop().await;
         let internal = self.internal.stop().await;
-        spawn_blocking(move || self.pool.flush()).await?;
+        let engine = self.engine;
+        spawn_blocking(move || engine.pool().flush()).await?;
         public.and(internal)
     }
 }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::{
     config::Config,
-    weights::{Projection, Weights},
+    weights::{Projection, WEIGHTS_INDEX, Weights, weight_files},
 };
 
 /// Why a model cannot be served.

@@ -18,6 +18,8 @@ use serde::Deserialize;
 use super::{LoadError, read_json};
 use crate::cpu::threads;
 
+/// The file that lists a checkpoint's shards.
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 /// The digest is over pieces of this size, so that threads can share the work.
 const DIGEST_PIECE_BYTES: usize = 4 << 20;
 
@@ -48,16 +50,23 @@ struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
+/// The names of a folder's weights: the one usual file or, in its place, the shards of its index.
+pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, LoadError> {
+    let (single, index) = ("model.safetensors", folder.join(WEIGHTS_INDEX));
+    if folder.join(single).exists() || !index.exists() {
+        return Ok([single.to_owned()].into());
+    }
+    let shards: BTreeSet<_> = read_json::<ShardIndex>(&index)?.weight_map.into_values().collect();
+    match shards.iter().find(|shard| Path::new(shard).file_name() != Some(shard.as_ref())) {
+        Some(shard) => Err(LoadError::file(&index, format!("{shard:?} is outside its folder"))),
+        None => Ok(shards),
+    }
+}
+
 impl Weights {
     pub fn open(folder: &Path) -> Result<Self, LoadError> {
-        let (single, index) = ("model.safetensors", folder.join("model.safetensors.index.json"));
-        let names: BTreeSet<_> = if index.exists() && !folder.join(single).exists() {
-            read_json::<ShardIndex>(&index)?.weight_map.into_values().collect()
-        } else {
-            [single.to_owned()].into()
-        };
         let mut weights = Self { files: Vec::new(), tensors: BTreeMap::new() };
-        for path in names.iter().map(|name| folder.join(name)) {
+        for path in weight_files(folder)?.iter().map(|name| folder.join(name)) {
             let file = File::open(&path)
                 // SAFETY: model files are not written while they load, and the map ends with the load.
                 .and_then(|file| unsafe { Mmap::map(&file) })

@@ -35,6 +35,13 @@ impl Panels {
         })
     }
 
+    /// The projection of `input` after `norm`, for the sampler.
+    pub fn logits(&self, input: &Tensor, norm: &Norm) -> Result<Vec<f32>> {
+        let mut logits = vec![0.0; input.dim(0)? * self.outputs];
+        self.product(&input.flatten_all()?.to_vec1()?, Some(norm), Write::Replace, &mut logits);
+        Ok(logits)
+    }
+
     /// Adds the projection of `input` to `residual`.
     pub fn project_onto(&self, input: &Tensor, residual: &Tensor) -> Result<()> {
         run("project-onto", input, residual, |input, residual| {

@@ -7,8 +7,9 @@ use hearth_kvstore::Token;
 use serde_json::from_value;
 
 use super::{
+    Fed,
     checkpoints::{Checkpoint, FAMILIES},
-    logits_after, random_tokens,
+    dram_pool, logits_after, random_tokens,
 };
 use crate::{InstructionSet, Model};
 
@@ -51,5 +52,20 @@ fn logits_match_the_stock_models() {
                 assert!(worst < tolerance, "{family}, {instructions}, {length} tokens: {worst}");
             }
         }
+    }
+}
+
+#[test]
+fn one_instruction_set_continues_from_the_blocks_of_another() {
+    let (folder, tokens) = (Checkpoint::new("llama").save(), random_tokens(150, 1));
+    let load = |instructions| Model::load_for(folder.path(), instructions).unwrap();
+    let reader = load(InstructionSet::best());
+    let expected = logits_after(&reader, &tokens);
+    for writer in InstructionSet::available().into_iter().map(load) {
+        assert!(writer.key_root() == reader.key_root());
+        let (pool, mut fed) = (dram_pool(&reader, 8), Fed::new(&reader, &tokens));
+        Fed::step(&writer, &pool, vec![(&mut fed, 140)]);
+        let logits = Fed::step(&reader, &pool, vec![(&mut fed, 10)]).remove(0);
+        assert!(logits.iter().zip(&expected).all(|(mixed, own)| (mixed - own).abs() < 0.1));
     }
 }

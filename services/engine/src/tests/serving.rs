@@ -223,6 +223,4 @@ fn impossible_requests_are_refused() {
     assert!(refusal(9, request(&[1; 8 * B], 1)).to_string().contains("--dram"));
     assert!(matches!(refusal(9, request(&[], 1)), Refusal::Invalid(_)));
     assert!(matches!(refusal(9, request(&[VOCABULARY as Token], 1)), Refusal::Invalid(_)));
-    let sampling = Sampling { temperature: f32::NAN, ..Sampling::GREEDY };
-    assert!(matches!(refusal(9, Request { sampling, ..request(&[1], 1) }), Refusal::Invalid(_)));
 }

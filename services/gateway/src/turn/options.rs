@@ -4,7 +4,6 @@ use hearth_proto::v1::Sampling;
 
 use crate::error::Error;
 
-const MAX_TOP_LOGPROBS: u32 = 20;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
@@ -22,18 +21,7 @@ impl Options {
         stop: Vec<String>,
     ) -> Result<Self, Error> {
         let invalid = |message: String| Err(Error::Invalid(message));
-        let temperature = sampling.temperature;
-        if !temperature.is_finite() || temperature < 0.0 {
-            return invalid(format!("`temperature` must be 0 or more, not {temperature}"));
-        }
-        if let Some(top_p) = sampling.top_p.filter(|top_p| !(0.0..=1.0).contains(top_p)) {
-            return invalid(format!("`top_p` must be from 0 to 1, not {top_p}"));
-        }
-        if let Some(count) = sampling.top_logprobs.filter(|&count| count > MAX_TOP_LOGPROBS) {
-            return invalid(format!(
-                "`top_logprobs` must be at most {MAX_TOP_LOGPROBS}, not {count}"
-            ));
-        }
+        sampling.check().map_err(Error::Invalid)?;
         if stop.len() > MAX_STOP_STRINGS {
             return invalid(format!("`stop` may have at most {MAX_STOP_STRINGS} strings"));
         }
