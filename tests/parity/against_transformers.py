@@ -68,8 +68,7 @@ def serve(binary: str, model: str) -> Iterator[str]:
         command += ["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                lines = server.stdout or []
-                ready = (re.search(r"http=(\S+)", line) for line in lines)
+                ready = (re.search(r"http=(\S+)", line) for line in server.stdout or [""])
                 yield next(f"http://{found[1]}" for found in ready if found)
             finally:
                 server.terminate()

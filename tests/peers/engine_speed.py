@@ -49,7 +49,8 @@ class Server:
         request = urllib.request.Request(
             f"{self.url}/v1/chat/completions", json.dumps(body).encode(), headers
         )
-        sent_at, token_times, usage = time.perf_counter(), [], {}
+        usage: dict[str, int] = {}
+        sent_at, token_times = time.perf_counter(), []
         with urllib.request.urlopen(request, timeout=900) as response:
             for line in response:
                 if line.startswith(b"data: {"):
