@@ -7,6 +7,7 @@
 //! and `splice` turns the output into ids. `habits` finds out beforehand what the template does.
 //! On the way out, `grammar` limits what the model may write, and `reply` reads it.
 
+pub mod compaction;
 mod conversation;
 mod day;
 mod digest;

@@ -1,6 +1,7 @@
 //! Prompts and replies, on small vocabularies whose tokens collide and split characters.
 
 mod calls;
+mod compaction;
 mod faults;
 mod formats;
 mod grammar;

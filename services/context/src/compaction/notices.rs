@@ -1,0 +1,47 @@
+//! What was announced in messages that a cut drops, and still holds: the tools, the volatile
+//! sections, the date and the list of agents. The list of skills and other attachments are let go.
+
+use std::collections::BTreeMap;
+
+use super::View;
+use crate::Tool;
+use crate::topology::Notice;
+
+/// At most one notice for each thing, however long the session.
+pub(super) fn standing(view: &View, until: usize) -> Vec<Notice> {
+    let dropped = (view.start()..until).map(|index| &view.item(index).message);
+    let announced = std::iter::once(&view.recap.message).chain(dropped).flat_map(|it| &it.notices);
+
+    let mut tools: BTreeMap<&str, Option<&Tool>> = BTreeMap::new();
+    let mut latest = BTreeMap::new();
+    for notice in announced {
+        let subject = match notice {
+            Notice::Tools { added, changed, removed, .. } => {
+                tools.extend(added.iter().chain(changed).map(|tool| (&*tool.name, Some(tool))));
+                tools.extend(removed.iter().map(|name| (name.as_str(), None)));
+                continue;
+            }
+            Notice::Attachment { name, .. } if name != "agents" => continue,
+            Notice::Attachment { .. } => ("agents", ""),
+            Notice::Section { name, .. } => ("section", name.as_str()),
+            Notice::Date(_) => ("date", ""),
+        };
+        latest.insert(subject, notice);
+    }
+    let tools = net_change(&view.opening.conversation.tools, tools);
+    tools.into_iter().chain(latest.into_values().cloned()).collect()
+}
+
+fn net_change(first: &[Tool], now: BTreeMap<&str, Option<&Tool>>) -> Option<Notice> {
+    let (mut added, mut changed, mut removed) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, tool) in now {
+        match (first.iter().find(|tool| tool.name == name), tool) {
+            (None, Some(tool)) => added.push(tool.clone()),
+            (Some(before), Some(tool)) if before != tool => changed.push(tool.clone()),
+            (Some(_), None) => removed.push(name.to_owned()),
+            _ => {}
+        }
+    }
+    let has_changed = !(added.is_empty() && changed.is_empty() && removed.is_empty());
+    has_changed.then_some(Notice::Tools { added, changed, removed, are_first: first.is_empty() })
+}
