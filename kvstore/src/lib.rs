@@ -24,6 +24,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![cfg_attr(not(all(feature = "cuda", feature = "nvme")), allow(dead_code, unused_imports))]
+
 mod catalog;
 mod checksum;
 mod config;

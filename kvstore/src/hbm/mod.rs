@@ -5,6 +5,7 @@
 //! after the event behind the one has fired, or the stream of the other has finished. So no stream
 //! ever waits for another, and a copy that fails publishes nothing.
 
+#[cfg(feature = "cuda")]
 mod cuda;
 mod demote;
 mod error;

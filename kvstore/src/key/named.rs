@@ -46,4 +46,27 @@ impl BlockKey {
         }
         self
     }
+
+    /// The key of one part of this block. The default part has this very key. Each other part
+    /// follows the same part of the block before, so that its chain too is evicted from the end.
+    pub fn part(&self, part: Part) -> Self {
+        if part == Part::default() {
+            return self.clone();
+        }
+        match self.parent() {
+            Some(parent) => self.id.part_key(part).with_parent(parent.part(part)),
+            None => self.id.part_key(part),
+        }
+    }
+}
+
+impl BlockId {
+    /// The id of the key that [`BlockKey::part`] gives.
+    pub fn part(self, part: Part) -> Self {
+        if part == Part::default() { self } else { self.part_key(part).id }
+    }
+
+    fn part_key(self, part: Part) -> BlockKey {
+        Namespace(self.0).key(&[], part)
+    }
 }

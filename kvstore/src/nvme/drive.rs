@@ -66,7 +66,7 @@ impl Drive {
         let folder = Folder::open(dir)?;
         Ok(Self {
             slab: SlabFile::new(folder.slab_path()),
-            index: Index::open(folder.index_dir()),
+            index: Index::open(folder.index_dir())?,
             commit_turn: Mutex::new(()),
             _folder: folder,
         })

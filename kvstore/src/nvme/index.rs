@@ -18,7 +18,7 @@ use super::{
     Neighbours,
     record::{RECORD, Record, Removal, Summary, listed_key, listing_name},
 };
-use crate::{BlockKey, space::Pages};
+use crate::{BlockKey, OpenError, space::Pages};
 
 const SCAN_READAHEAD_BYTES: usize = 2 << 20;
 /// Listed siblings that have just been evicted are passed over, up to this many.
@@ -57,7 +57,7 @@ impl Database {
 
 impl Index {
     /// Opens as much as the disk allows. An index that cannot even be read is started afresh.
-    pub fn open(dir: PathBuf) -> Self {
+    pub fn open(dir: PathBuf) -> Result<Self, OpenError> {
         let existed = dir.exists();
         let (database, opened) = Database::open(&dir);
         let is_lost = existed && database.readable().is_none();
@@ -65,7 +65,7 @@ impl Index {
         if is_lost && let Err(error) = opened {
             index.erase(&error);
         }
-        index
+        Ok(index)
     }
 
     /// Visits every record in address order. If that fails, the index is erased.

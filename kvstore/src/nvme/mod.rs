@@ -10,6 +10,7 @@
 
 mod drive;
 mod folder;
+#[cfg_attr(not(feature = "nvme"), path = "absent.rs")]
 mod index;
 mod record;
 mod reserve;

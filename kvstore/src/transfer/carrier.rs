@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{TransferError, wire::Wire};
+use super::{Sink, Source, TransferError, wire::Wire};
 use crate::{BlockId, Checksum};
 
 /// A way to move blocks.
@@ -43,10 +43,10 @@ impl FromStr for Transport {
 }
 
 /// A block on its way out.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Outgoing<'a> {
     pub id: BlockId,
-    pub bytes: &'a [u8],
+    pub bytes: Source<'a>,
     /// From when the block was stored, so that damage since then shows too.
     pub checksum: Option<Checksum>,
     /// Its place in the server's arena.
@@ -54,7 +54,7 @@ pub(super) struct Outgoing<'a> {
 }
 
 /// A block on its way in, and its place.
-pub(super) type Incoming<'a> = (BlockId, &'a mut [u8]);
+pub(super) type Incoming<'a> = (BlockId, Sink<'a>);
 
 /// Both sides know the number of blocks, at least one, and their lengths, none of them zero.
 pub(super) trait Carrier: Send {

@@ -72,23 +72,16 @@ pub(super) fn in_place(blocks: &[Outgoing<'_>]) -> Vec<Handle> {
 pub(super) fn stage(blocks: &[Outgoing<'_>], staging: &mut [u8]) -> Vec<Handle> {
     let mut offset = 0;
     let stage_block = |block: &Outgoing<'_>| {
-        let (start, length) = (offset, block.bytes.len());
-        offset += length;
-        let place = &mut staging[start..offset];
-        let checksum = match block.checksum {
-            Some(checksum) => {
-                place.copy_from_slice(block.bytes);
-                checksum
+        let start = offset;
+        let mut checksums = Checksums::new([(block.id, block.bytes.len())]);
+        for step in block.bytes.steps(STEP_BYTES) {
+            staging[offset..][..step.len()].copy_from_slice(step);
+            offset += step.len();
+            if block.checksum.is_none() {
+                checksums.update(step);
             }
-            None => {
-                let mut checksums = Checksums::new([(block.id, length)]);
-                for (to, from) in place.chunks_mut(STEP_BYTES).zip(block.bytes.chunks(STEP_BYTES)) {
-                    to.copy_from_slice(from);
-                    checksums.update(from);
-                }
-                checksums.finish()[0]
-            }
-        };
+        }
+        let checksum = block.checksum.unwrap_or_else(|| checksums.finish()[0]);
         Handle { offset: start as u64, checksum }
     };
     blocks.iter().map(stage_block).collect()

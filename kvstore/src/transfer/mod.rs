@@ -15,6 +15,7 @@ mod handshake;
 mod lease;
 mod message;
 mod peers;
+mod pieces;
 #[cfg_attr(not(feature = "rdma"), path = "rdma/absent.rs")]
 mod rdma;
 mod server;
@@ -31,6 +32,7 @@ pub use error::{StartError, TransferError};
 pub use handshake::Secret;
 pub use message::Stored;
 pub use peers::{Fetched, Holder, Peers};
+pub use pieces::{Pieces, Sink, Source};
 pub use server::{Server, ServerOptions};
 
 /// The largest block that can be moved.

@@ -16,6 +16,8 @@ use crate::Checksum;
 
 /// The bytes between a system call and their checksum. They must stay in a core's own cache.
 const STEP_BYTES: usize = 256 << 10;
+/// Linux takes at most 1,024 slices in one call.
+const STEP_PIECES: usize = 1000;
 
 pub(super) struct Tcp;
 
@@ -36,12 +38,13 @@ impl Tcp {
 impl Carrier for Tcp {
     fn send(&mut self, wire: &mut Wire, blocks: &[Outgoing<'_>]) -> Result<(), TransferError> {
         if let Some(checksums) = blocks.iter().map(|block| block.checksum).collect() {
-            let pieces: Vec<_> = blocks.iter().map(|block| block.bytes).collect();
+            let pieces: Vec<_> =
+                blocks.iter().flat_map(|block| block.bytes.steps(usize::MAX)).collect();
             return wire.write(&pieces, Some(&Message::Checksums(checksums)));
         }
         let mut checksums =
             Checksums::new(blocks.iter().map(|block| (block.id, block.bytes.len())));
-        let mut pieces = blocks.iter().flat_map(|block| block.bytes.chunks(STEP_BYTES)).peekable();
+        let mut pieces = blocks.iter().flat_map(|block| block.bytes.steps(STEP_BYTES)).peekable();
         while let Some(step) = next_step(&mut pieces) {
             step.iter().for_each(|piece| checksums.update(piece));
             let trailer = pieces.peek().is_none().then(|| Message::Checksums(checksums.finish()));
@@ -56,7 +59,7 @@ impl Carrier for Tcp {
         blocks: &mut [Incoming<'_>],
     ) -> Result<Vec<Option<Checksum>>, TransferError> {
         let mut checksums = Checksums::new(blocks.iter().map(|(id, buffer)| (*id, buffer.len())));
-        let mut pieces = blocks.iter_mut().flat_map(|(_, buffer)| buffer.chunks_mut(STEP_BYTES));
+        let mut pieces = blocks.iter_mut().flat_map(|(_, buffer)| buffer.steps(STEP_BYTES));
         while let Some(mut step) = next_step(&mut pieces) {
             wire.read(&mut step)?;
             step.iter().for_each(|piece| checksums.update(piece));
@@ -72,6 +75,7 @@ impl Carrier for Tcp {
 fn next_step<Piece: AsRef<[u8]>>(pieces: &mut impl Iterator<Item = Piece>) -> Option<Vec<Piece>> {
     let (mut step, mut step_bytes) = (Vec::new(), 0);
     while step_bytes < STEP_BYTES
+        && step.len() < STEP_PIECES
         && let Some(piece) = pieces.next()
     {
         step_bytes += piece.as_ref().len();

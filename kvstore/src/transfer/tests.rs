@@ -134,7 +134,8 @@ fn a_reader_that_outlasts_its_lease_gets_no_reused_memory() {
 
     assert_all_slots_come_back(&pool);
     let mut buffer = vec![0; BLOCK_BYTES];
-    assert_eq!(carrier.receive(&mut wire, &mut [(id, &mut buffer)]).unwrap(), [None]);
+    let received = carrier.receive(&mut wire, &mut [(id, super::Sink::whole(&mut buffer))]);
+    assert_eq!(received.unwrap(), [None]);
 }
 
 #[test]

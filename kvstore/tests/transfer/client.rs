@@ -28,6 +28,35 @@ fn blocks_of_any_size_and_model_come_back_over_either_transport() {
 }
 
 #[test]
+fn a_block_is_the_same_however_either_side_cuts_it() {
+    let node = serve(PoolConfig { shareable: true, ..PoolConfig::store(32 << 20) });
+    let cuts = [(24 << 10, 7), (13, 300 << 10), (1 << 20, 4096)];
+    let cases = TRANSPORTS.into_iter().flat_map(|transport| cuts.map(|cut| (transport, cut)));
+    for (key, (transport, (put_cut, get_cut))) in keys(0..6).iter().zip(cases) {
+        let (client, block) = (node.client(transport), bytes(key, 400_000));
+        let source = block.chunks(put_cut).chain([&[][..]]).collect();
+        assert_eq!(client.put_pieces([(key, source)]).unwrap(), [Stored::Written]);
+
+        let mut buffer = vec![1; block.len() + 100];
+        let sink = buffer.chunks_mut(get_cut).collect();
+        assert!(client.get_pieces(&mut [(key.id(), sink)]).unwrap()[0].is_hit());
+        assert!(buffer[..block.len()] == block && buffer[block.len()..] == [1; 100]);
+    }
+}
+
+#[test]
+fn the_parts_of_blocks_form_chains_of_their_own() {
+    let [first, second] = keys(0..2).try_into().unwrap();
+    let second = second.with_parent(first.id());
+    let (shard, group) = (Part { layer_group: 0, shard: 1 }, Part { layer_group: 1, shard: 0 });
+    assert_eq!(second.part(Part::default()), second);
+    assert_eq!(first.part(shard).parent(), None);
+    assert_eq!(second.part(shard).parent(), Some(first.part(shard).id()));
+    let all = [second.clone(), second.part(shard), second.part(group), first.part(shard)];
+    assert_eq!(std::collections::HashSet::<_>::from_iter(ids(&all)).len(), all.len());
+}
+
+#[test]
 fn batches_of_many_rounds_keep_their_order() {
     for transport in TRANSPORTS {
         let node = serve(PoolConfig { shareable: true, ..PoolConfig::store(32 << 20) });

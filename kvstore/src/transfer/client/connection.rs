@@ -5,7 +5,7 @@ use super::{Loaded, traffic::Meter};
 use crate::{
     BlockId, BlockKey,
     transfer::{
-        MAX_BLOCK_BYTES, SMALL_BYTES, Stored, TransferError, Transport,
+        MAX_BLOCK_BYTES, SMALL_BYTES, Sink, Stored, TransferError, Transport,
         carrier::{Carrier, Incoming, Outgoing},
         message::Message,
         wire::Wire,
@@ -39,7 +39,7 @@ impl Connection {
     }
 
     fn get_leading(&mut self, blocks: &mut [Incoming<'_>]) -> Result<Vec<Loaded>, TransferError> {
-        let room = |buffer: &[u8]| buffer.len().min(MAX_BLOCK_BYTES);
+        let room = |buffer: &Sink<'_>| buffer.len().min(MAX_BLOCK_BYTES);
         self.wire.is_brisk = matches!(blocks, [(_, only)] if only.len() <= SMALL_BYTES);
         let wanted = blocks.iter().map(|(id, buffer)| (*id, room(buffer) as u32));
         self.wire.queue(&Message::Get(wanted.collect()));
@@ -53,7 +53,7 @@ impl Connection {
                 0 => Loaded::Miss,
                 bytes if bytes > room(buffer) => Loaded::TooLarge { bytes },
                 bytes => {
-                    incoming.push((*id, &mut buffer[..bytes]));
+                    incoming.push((*id, buffer.leading(bytes)));
                     // Until its checksum says otherwise.
                     Loaded::Damaged
                 }
@@ -64,11 +64,11 @@ impl Connection {
         }
         let checksums = self.carrier.receive(&mut self.wire, &mut incoming)?;
         let unproven = loaded.iter_mut().filter(|loaded| **loaded == Loaded::Damaged);
-        for ((loaded, (_, buffer)), checksum) in unproven.zip(incoming).zip(checksums) {
+        for ((loaded, (_, mut buffer)), checksum) in unproven.zip(incoming).zip(checksums) {
             match checksum {
                 Some(checksum) => *loaded = Loaded::Hit { bytes: buffer.len(), checksum },
                 // These may be the bytes of whichever block has taken its place.
-                None => buffer.fill(0),
+                None => buffer.zero(),
             }
             self.meter.count(self.transport, |traffic| match *loaded {
                 Loaded::Hit { bytes, .. } => {
@@ -98,12 +98,12 @@ impl Connection {
     ) -> Result<Vec<Stored>, TransferError> {
         let eager = matches!(blocks, [(_, only)] if only.bytes.len() <= SMALL_BYTES);
         self.wire.is_brisk = eager;
-        let offered = blocks.iter().map(|&(key, block)| (key.clone(), block.bytes.len() as u32));
+        let offered = blocks.iter().map(|(key, block)| ((*key).clone(), block.bytes.len() as u32));
         self.wire.queue(&Message::Offer { eager, blocks: offered.collect() });
         let wanted = if eager { vec![true] } else { self.wanted(blocks.len())? };
 
         let chosen = blocks.iter().zip(&wanted).filter(|(_, wanted)| **wanted);
-        let outgoing: Vec<_> = chosen.map(|((_, block), _)| *block).collect();
+        let outgoing: Vec<_> = chosen.map(|((_, block), _)| block.clone()).collect();
         if !outgoing.is_empty() {
             self.carrier.send(&mut self.wire, &outgoing)?;
         }

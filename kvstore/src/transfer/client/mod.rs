@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 pub use traffic::Traffic;
 
 use super::{
-    Cancel, MAX_BLOCK_BYTES, ROUND_BYTES, ROUND_IDS, Secret, Stored, TransferError, Transport,
+    Cancel, MAX_BLOCK_BYTES, ROUND_BYTES, ROUND_IDS, Secret, Sink, Source, Stored, TransferError,
+    Transport,
     carrier::{Incoming, Outgoing},
     round_length,
 };
@@ -118,7 +119,15 @@ impl Client {
 
     /// Stores the blocks that the pool lacks. After an error, any of them may have been stored.
     pub fn put(&self, blocks: &[(BlockKey, &[u8])]) -> Result<Vec<Stored>, TransferError> {
-        let blocks = blocks.iter().map(|(key, bytes)| {
+        self.put_pieces(blocks.iter().map(|(key, bytes)| (key, Source::whole(bytes))))
+    }
+
+    /// As [`put`](Self::put), for blocks that lie in several places each.
+    pub fn put_pieces<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = (&'a BlockKey, Source<'a>)>,
+    ) -> Result<Vec<Stored>, TransferError> {
+        let blocks = blocks.into_iter().map(|(key, bytes)| {
             (key, Outgoing { id: key.id(), bytes, checksum: None, offset: None })
         });
         self.send(blocks.collect())
@@ -141,6 +150,15 @@ impl Client {
 
     /// Copies each block to the start of its buffer. After an error, no buffer is to be believed.
     pub fn get(&self, blocks: &mut [(BlockId, &mut [u8])]) -> Result<Vec<Loaded>, TransferError> {
+        let whole = blocks.iter_mut().map(|(id, buffer)| (*id, Sink::whole(&mut **buffer)));
+        self.get_pieces(&mut whole.collect::<Vec<_>>())
+    }
+
+    /// As [`get`](Self::get), for blocks that go to several places each.
+    pub fn get_pieces(
+        &self,
+        blocks: &mut [(BlockId, Sink<'_>)],
+    ) -> Result<Vec<Loaded>, TransferError> {
         self.in_rounds(blocks, |(_, buffer)| buffer.len(), |round| self.get_round(round))
     }
 

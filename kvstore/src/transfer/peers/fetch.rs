@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Peers, claims::Claim};
 use crate::{
     BlockKey, Pinned,
-    transfer::{Cancel, Client, Loaded, ROUND_BYTES, client::side_by_side, round_length},
+    transfer::{Cancel, Client, Loaded, ROUND_BYTES, Sink, client::side_by_side, round_length},
 };
 
 /// One bit each in [`Block::Missing`].
@@ -85,11 +85,21 @@ impl Peers {
     /// It cannot fail, only stop short: at a block that nobody gives intact, when the pool has no
     /// more room, or when it is cancelled.
     pub fn fetch(&self, keys: &[BlockKey], holders: &[Holder], cancel: &Cancel) -> Fetched {
-        let pool = &self.0.pool;
-        let (block_bytes, holders) = match pool.block_bytes() {
-            Some(block_bytes) => (block_bytes, &holders[..holders.len().min(MAX_HOLDERS)]),
-            None => (0, &[][..]),
-        };
+        match self.0.pool.block_bytes() {
+            Some(block_bytes) => self.fetch_sized(keys, block_bytes, holders, cancel),
+            None => self.fetch_sized(keys, 0, &[], cancel),
+        }
+    }
+
+    /// As [`fetch`](Self::fetch), for blocks of an outside engine, which have `block_bytes` each.
+    pub fn fetch_sized(
+        &self,
+        keys: &[BlockKey],
+        block_bytes: usize,
+        holders: &[Holder],
+        cancel: &Cancel,
+    ) -> Fetched {
+        let (pool, holders) = (&self.0.pool, &holders[..holders.len().min(MAX_HOLDERS)]);
         let held_by = |index: usize| {
             let having = holders.iter().enumerate().filter(|(_, holder)| index < holder.blocks);
             having.map(|(number, _)| 1 << number).sum()
@@ -162,8 +172,8 @@ impl Fetch<'_> {
         }
 
         let ids = indices.iter().map(|&index| self.keys[index].id());
-        let mut incoming: Vec<_> = ids.zip(slots.iter_mut().map(|slot| &mut **slot)).collect();
-        let Ok(loaded) = client.get_round(&mut incoming) else {
+        let sinks = slots.iter_mut().map(|slot| Sink::whole(&mut **slot));
+        let Ok(loaded) = client.get_round(&mut ids.zip(sinks).collect::<Vec<_>>()) else {
             self.progress.lock().rule_out(holder, 0..self.keys.len());
             return false;
         };

@@ -76,9 +76,11 @@ impl Carrier for Rdma {
         let handles = self.leases.borrow(wire, blocks.len())?;
         let mut checksums = Checksums::new(blocks.iter().map(|(id, buffer)| (*id, buffer.len())));
 
-        let arena = RegisteredArena::containing(blocks[0].1).filter(|arena| {
-            blocks.iter_mut().all(|(_, buffer)| arena.region.offset_of(buffer).is_some())
-        });
+        let arena = {
+            let mut pieces = blocks.iter_mut().flat_map(|(_, buffer)| buffer.steps(usize::MAX));
+            let arena = pieces.next().and_then(RegisteredArena::containing);
+            arena.filter(|arena| pieces.all(|piece| arena.region.offset_of(piece).is_some()))
+        };
         let (region, staged) = match &arena {
             Some(arena) => (&arena.region, None),
             None => {
@@ -116,7 +118,7 @@ fn slices<'a>(
     let (mut slices, mut staged_bytes) = (Vec::new(), 0);
     for ((_, buffer), handle) in blocks.iter_mut().zip(handles) {
         let mut from = handle.offset;
-        for bytes in buffer.chunks_mut(SLICE_BYTES) {
+        for bytes in buffer.steps(SLICE_BYTES) {
             let length = bytes.len() as u64;
             let into = region.offset_of(bytes).unwrap_or(staged_bytes);
             slices.push(Slice { from, into, bytes });

@@ -9,7 +9,7 @@ use super::{Shared, roster::Seat};
 use crate::{
     BlockId, BlockKey, Pinned, Writing,
     transfer::{
-        MAX_BLOCK_BYTES, SMALL_BYTES, Stored, TransferError, Transport,
+        MAX_BLOCK_BYTES, SMALL_BYTES, Sink, Source, Stored, TransferError, Transport,
         carrier::{Carrier, Outgoing},
         handshake,
         message::{Message, RailAddress},
@@ -115,6 +115,7 @@ impl<'a> Session<'a> {
         if !blocks.is_empty() {
             self.carrier.send(&mut self.wire, &blocks)?;
         }
+        drop(blocks);
         self.shared.pool.release(pins);
         Ok(())
     }
@@ -143,13 +144,14 @@ impl<'a> Session<'a> {
             self.wire.queue(&Message::Wanted(wanted.collect()));
         }
 
-        let mut incoming: Vec<_> =
-            ids.into_iter().zip(places.iter_mut().map(Place::bytes)).collect();
-        incoming.retain(|(_, buffer)| !buffer.is_empty());
+        let buffers = ids.into_iter().zip(places.iter_mut().map(Place::bytes));
+        let buffers = buffers.filter(|(_, buffer)| !buffer.is_empty());
+        let mut incoming: Vec<_> = buffers.map(|(id, buffer)| (id, Sink::whole(buffer))).collect();
         let mut checksums = match incoming.is_empty() {
             true => Vec::new().into_iter(),
             false => self.carrier.receive(&mut self.wire, &mut incoming)?.into_iter(),
         };
+        drop(incoming);
         let (mut outcome, mut intact) = (Vec::new(), Vec::new());
         for (mut place, key) in places.into_iter().zip(keys) {
             let checksum = if place.bytes().is_empty() { None } else { checksums.next().flatten() };
@@ -199,6 +201,6 @@ impl Place {
 impl<'a> From<&'a Pinned> for Outgoing<'a> {
     fn from(block: &'a Pinned) -> Self {
         let (checksum, offset) = (Some(block.checksum()), Some(block.offset() as u64));
-        Self { id: block.id(), bytes: block, checksum, offset }
+        Self { id: block.id(), bytes: Source::whole(block), checksum, offset }
     }
 }

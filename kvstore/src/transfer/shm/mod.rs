@@ -67,7 +67,7 @@ impl Carrier for Shm {
         let mut checksums = Checksums::new(blocks.iter().map(|(id, buffer)| (*id, buffer.len())));
         for ((_, buffer), handle) in blocks.iter_mut().zip(&handles) {
             let mut offset = handle.offset;
-            for piece in buffer.chunks_mut(STEP_BYTES) {
+            for piece in buffer.steps(STEP_BYTES) {
                 self.theirs.copy(offset, piece)?;
                 checksums.update(piece);
                 offset += piece.len() as u64;
