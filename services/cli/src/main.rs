@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::roles::{gateway, scheduler, serve, up, worker};
+use crate::roles::{gateway, scheduler, serve, store, up, worker};
 
 /// Serves LLM agents and keeps their context warm.
 #[derive(Parser)]
@@ -45,6 +45,9 @@ enum Command {
     /// Compute a model and hold a share of the KV pool, as part of a cluster
     #[command(arg = config_file::flag())]
     Worker(worker::Args),
+    /// Lend a KV pool to vLLM, SGLang or Python, with no cluster
+    #[command(arg = config_file::flag())]
+    Store(store::Args),
     /// Talk to a running server, one message a line
     Chat(chat::Args),
     /// Show the size and use of each tier of the KV pool
@@ -90,6 +93,7 @@ fn run() -> anyhow::Result<()> {
             Command::Gateway(args) => serve(gateway::start(args, credentials)).await,
             Command::Scheduler(args) => serve(scheduler::start(args, credentials)).await,
             Command::Worker(args) => serve(worker::start(args, credentials)).await,
+            Command::Store(args) => serve(store::start(args, credentials)).await,
             Command::Chat(args) => chat::run(args).await,
             Command::Pool(args) => pool::run(args).await,
             Command::Explain(args) => explain::run(args).await,

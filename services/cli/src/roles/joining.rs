@@ -1,26 +1,19 @@
 //! How a process of its own finds its cluster, proves that it belongs, and is found.
 
-use std::path::PathBuf;
-
-use anyhow::Context;
 use hearth_cluster::{ClusterSecret, ClusterView, Etcd, Peers};
 
 use super::address::{Advertised, Guard, Port};
+use super::secret::SecretOptions;
 use super::servers::Servers;
 use super::status::Status;
-use crate::text_file;
-
-const SECRET_VARIABLE: &str = "HEARTH_CLUSTER_SECRET";
 
 #[derive(clap::Args)]
 pub struct ClusterOptions {
     /// etcd's client URLs, separated by commas
     #[arg(long, env = "HEARTH_ETCD", value_name = "URL", value_delimiter = ',', required = true)]
     etcd: Vec<String>,
-    /// Holds the secret that all members share. HEARTH_CLUSTER_SECRET or the config key
-    /// cluster_secret may hold it instead
-    #[arg(long, env = "HEARTH_CLUSTER_SECRET_FILE", value_name = "FILE")]
-    cluster_secret_file: Option<PathBuf>,
+    #[command(flatten)]
+    secret: SecretOptions,
 }
 
 #[derive(clap::Args)]
@@ -63,20 +56,7 @@ pub struct Listening {
 impl ClusterOptions {
     /// Starts following the members. `configured` is the config file's secret.
     pub fn link(&self, configured: Option<String>) -> anyhow::Result<Link> {
-        let given = match (&self.cluster_secret_file, std::env::var_os(SECRET_VARIABLE)) {
-            (Some(path), _) => Some(text_file::read(path)?),
-            (None, Some(value)) => {
-                Some(value.into_string().ok().context("the cluster secret is not UTF-8")?)
-            }
-            (None, None) => configured,
-        };
-        let (secret, guard) = match given {
-            Some(text) => (ClusterSecret::new(&text)?, Guard::Present),
-            None => (
-                ClusterSecret::none(),
-                Guard::Missing("give every member the same HEARTH_CLUSTER_SECRET"),
-            ),
-        };
+        let (secret, guard) = self.secret.read(configured)?;
         let etcd = Etcd::new(&self.etcd, secret.clone())?;
         let peers = Peers::new(secret.clone());
         let view = etcd.follow(peers.clone());

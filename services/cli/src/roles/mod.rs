@@ -1,4 +1,5 @@
 //! The commands that serve: `gateway`, `scheduler` and `worker`, and `up`, which is all three.
+//! `store` is a pool with no cluster.
 //!
 //! Each group of options lives beside the code that starts its part, and both are shared by every
 //! command that has that part. Whatever can fail at once does so before a model loads.
@@ -9,9 +10,11 @@ mod engine;
 pub mod gateway;
 mod joining;
 pub mod scheduler;
+mod secret;
 mod servers;
 mod status;
 mod storage;
+pub mod store;
 mod transfer;
 pub mod up;
 pub mod worker;
