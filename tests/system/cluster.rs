@@ -49,6 +49,9 @@ impl<'a> Cluster<'a> {
                 ("HEARTH_LOG", "error,hearth=info,hearth_worker=debug,hearth_gateway=debug"),
             ],
         );
+        if words[0] == "gateway" {
+            command.env_remove("HEARTH_METRICS");
+        }
         command.envs(self.engine.iter().copied());
         command
     }

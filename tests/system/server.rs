@@ -103,7 +103,7 @@ impl Server {
         println!("[{process_id}] {ready_line}");
         let address = |name| field(&ready_line, name).unwrap_or_default().to_owned();
         Self {
-            http: address("http") + &address("metrics"),
+            http: address(if field(&ready_line, "http").is_some() { "http" } else { "metrics" }),
             grpc: address("grpc"),
             ready_line,
             process,

@@ -57,7 +57,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn play(address: SocketAddr) -> anyhow::Result<()> {
-    let connection = Server { endpoint: address.to_string(), api_key: None }.connect().await?;
+    let connection = Server::open(address.to_string()).connect().await?;
     let mut session = Session::open(connection, None, Some(SYSTEM_PROMPT)).await?;
     let options = ReplyOptions { max_tokens: Some(MAX_REPLY_TOKENS), ..ReplyOptions::default() };
     output::print("An on-call agent works an alert. Each turn sends only its new message.\n")?;

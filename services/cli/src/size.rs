@@ -3,6 +3,8 @@
 use std::str::FromStr;
 
 use bytesize::{ByteSize, GIB};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 use sysinfo::{MemoryRefreshKind, System};
 
 /// A number of bytes.
@@ -39,6 +41,16 @@ impl FromStr for Size {
             Ok(ByteSize(u64::MAX)) => Err(format!("{text:?} is too large")),
             Ok(ByteSize(bytes)) => Ok(Self(bytes)),
             Err(_) => Err(format!("{text:?} is not a size such as 256MiB, 20GB or 20Gi")),
+        }
+    }
+}
+
+/// In a file, a number of bytes needs no quotes.
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text.parse().map_err(Error::custom),
+            other => other.to_string().parse().map_err(Error::custom),
         }
     }
 }

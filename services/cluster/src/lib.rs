@@ -1,19 +1,23 @@
-//! What every Hearth process needs: credentials, membership, gRPC plumbing, logs and shutdown.
+//! What every Hearth process needs: credentials, TLS, membership, servers, telemetry and shutdown.
 
 mod etcd;
 mod membership;
 mod peers;
+mod reload;
 mod secret;
 mod serve;
 mod shutdown;
 mod telemetry;
 mod tenants;
+mod tls;
 
 pub use etcd::{BadEndpoint, Enrolment, Etcd, Registration, Replica, Replicas};
 pub use membership::{ClusterView, Member, Membership, Role, ServedModel};
 pub use peers::{PeerChannel, Peers};
+pub use reload::Reloader;
 pub use secret::{ClusterSecret, WeakSecret};
-pub use serve::{ServeError, serve_grpc};
-pub use shutdown::{drain, shutdown_on_signal};
-pub use telemetry::{LogFilterError, init_telemetry};
-pub use tenants::{Tenant, Tenants, TenantsError};
+pub use serve::{Listener, ServeError, serve_grpc, serve_http};
+pub use shutdown::shutdown_on_signal;
+pub use telemetry::{Collector, Telemetry, TelemetryConfig, TelemetryError, init_telemetry};
+pub use tenants::{Access, OverRate, Quota, Rate, Tenant, Tenants, TenantsError};
+pub use tls::{ClientTls, Members, Tls, TlsError, TlsFiles};

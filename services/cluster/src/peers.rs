@@ -8,12 +8,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::ClusterSecret;
+use crate::{ClusterSecret, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -32,13 +33,19 @@ pub type PeerChannel = InterceptedService<Channel, ClusterSecret>;
 #[derive(Clone, Debug)]
 pub struct Peers {
     secret: ClusterSecret,
+    tls: Option<Tls>,
     channels: Arc<Mutex<HashMap<String, Channel>>>,
 }
 
 impl Peers {
     /// Connections made through it show `secret`.
     pub fn new(secret: ClusterSecret) -> Self {
-        Self { secret, channels: Arc::default() }
+        Self { secret, tls: None, channels: Arc::default() }
+    }
+
+    /// Makes its connections over mutual TLS, if `tls` is given.
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls, ..Self::new(self.secret) }
     }
 
     /// The connection to `host:port`. It opens on its first call, and again after a failure.
@@ -47,7 +54,7 @@ impl Peers {
         let channel = match channels.get(address) {
             Some(channel) => channel.clone(),
             None => {
-                let channel = endpoint(address)?.connect_lazy();
+                let channel = self.open(address)?;
                 if channels.len() == MAX_CHANNELS {
                     // Calls in flight keep their own handles, and live members are dialled again.
                     channels.clear();
@@ -57,6 +64,17 @@ impl Peers {
             }
         };
         Ok(InterceptedService::new(channel, self.secret.clone()))
+    }
+
+    fn open(&self, address: &str) -> Result<Channel, Status> {
+        let endpoint = endpoint(address)?;
+        let Some(tls) = self.tls.clone() else { return Ok(endpoint.connect_lazy()) };
+        // tonic's own TLS would reconnect with the first certificate for ever.
+        let address = address.to_owned();
+        Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+            let (tls, address) = (tls.clone(), address.clone());
+            async move { tls.dial(&address).await.map(TokioIo::new) }
+        })))
     }
 
     /// Forgets the connection to every other address. Calls in flight go on.

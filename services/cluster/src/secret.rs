@@ -78,10 +78,11 @@ impl ClusterSecret {
     }
 }
 
-/// Adds the secret to each outgoing call.
+/// Adds the secret, and the trace that it is part of, to each outgoing call.
 impl Interceptor for ClusterSecret {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert(HEADER, self.header.clone());
+        crate::telemetry::pass_on(request.metadata_mut());
         Ok(request)
     }
 }

@@ -1,27 +1,28 @@
-//! Who is calling. gRPC metadata are HTTP headers, so both protocols ask here.
+//! Who is calling, and whether they may now. gRPC metadata are HTTP headers, so both protocols ask
+//! here.
+
+use std::{collections::BTreeMap, time::Instant};
 
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use hearth_cluster::Tenants;
+use parking_lot::Mutex;
 
-use crate::error::Error;
+use crate::{Gateway, error::Error};
 
 /// A tenant whose key has been checked.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct TenantName(String);
 
+/// The owner of a key. Of a caller who shows both kinds, the operator's counts.
+pub enum Identity {
+    Operator,
+    Tenant(#[allow(dead_code)] TenantName),
+}
+
 impl TenantName {
-    /// Accepts a key in either header, since some clients fill the other with a placeholder.
     pub fn authenticate(tenants: &Tenants, headers: &HeaderMap) -> Result<Self, Error> {
-        let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-        let bearer = header(AUTHORIZATION.as_str())
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map(|(_, key)| key.trim());
-        tenants
-            .authenticate(bearer)
-            .or_else(|| tenants.authenticate(header("x-api-key")))
-            .map(|name| Self(name.to_owned()))
-            .ok_or(Error::Unauthenticated)
+        let name = keys(headers).into_iter().find_map(|key| tenants.authenticate(key));
+        name.map(Self).ok_or(Error::Unauthenticated)
     }
 
     pub fn as_str(&self) -> &str {
@@ -31,5 +32,57 @@ impl TenantName {
     /// For a name that was checked before it was stored.
     pub fn unchecked(name: &str) -> Self {
         Self(name.to_owned())
+    }
+}
+
+impl Identity {
+    pub fn authenticate(tenants: &Tenants, headers: &HeaderMap) -> Result<Self, Error> {
+        if keys(headers).into_iter().any(|key| tenants.is_operator(key)) {
+            return Ok(Self::Operator);
+        }
+        TenantName::authenticate(tenants, headers).map(Self::Tenant)
+    }
+}
+
+impl Gateway {
+    /// Counts a client's request against its tenant's rate.
+    pub(crate) fn admit(&self, tenant: &TenantName) -> Result<(), Error> {
+        self.tenants.admit(tenant.as_str(), Instant::now()).map_err(|over| {
+            self.refusals.count(tenant);
+            Error::OverRate(over)
+        })
+    }
+}
+
+/// A key may be in either header, since some clients fill the other with a placeholder.
+fn keys(headers: &HeaderMap) -> [Option<&str>; 2] {
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let bearer = header(AUTHORIZATION.as_str())
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, key)| key.trim());
+    [bearer, header("x-api-key")]
+}
+
+/// How often each tenant has been over its rate. Only configured tenants have a rate, which bounds it.
+#[derive(Default)]
+pub struct Refusals(Mutex<BTreeMap<String, u64>>);
+
+impl Refusals {
+    fn count(&self, tenant: &TenantName) {
+        *self.0.lock().entry(tenant.0.clone()).or_default() += 1;
+    }
+
+    /// In Prometheus's text format. A name has no control characters to escape.
+    pub fn metrics(&self) -> String {
+        const NAME: &str = "hearth_rate_limited_requests_total";
+        let mut text = format!(
+            "# HELP {NAME} Requests refused for their tenant's rate.\n# TYPE {NAME} counter\n"
+        );
+        for (tenant, count) in self.0.lock().iter() {
+            let tenant = tenant.replace('\\', "\\\\").replace('"', "\\\"");
+            text += &format!("{NAME}{{tenant=\"{tenant}\"}} {count}\n");
+        }
+        text
     }
 }

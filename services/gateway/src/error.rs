@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hearth_cluster::OverRate;
 use tonic::{Code, Status};
 
 use crate::store::StoreError;
@@ -20,6 +21,8 @@ pub enum Error {
     // Rejected: the same call will fail again.
     #[error("a valid API key is required, as `authorization: Bearer KEY` or `x-api-key: KEY`")]
     Unauthenticated,
+    #[error("this needs one of the gateway's `operator_keys`; a tenant's key is not enough")]
+    NotOperator,
     #[error("{0}")]
     Invalid(String),
     /// Agents look for this wording to know that they must compact their history.
@@ -38,6 +41,8 @@ pub enum Error {
     // Worth a retry.
     #[error("turn {0:?} is still running in this session")]
     Busy(String),
+    #[error("this tenant is over its rate of {} requests a minute", .0.rate.per_minute)]
+    OverRate(OverRate),
     #[error("{}", .0.message)]
     Exhausted(Overload),
     #[error("{0}")]
@@ -66,10 +71,12 @@ impl Error {
         Self::Exhausted(Overload { message: message.into(), retry_after: DEFAULT_RETRY_AFTER })
     }
 
-    /// How long to wait before sending the same call again, if the cluster is at fault for now.
+    /// How long to wait before sending the same call again, if waiting helps.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Exhausted(overload) => Some(overload.retry_after),
+            // Headers count whole milliseconds, and a client that comes early is refused again.
+            Self::OverRate(over) => Some(over.wait + Duration::from_millis(1)),
             Self::Unavailable(_) => Some(DEFAULT_RETRY_AFTER),
             _ => None,
         }
@@ -120,13 +127,14 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Unauthenticated => Code::Unauthenticated,
+            Error::NotOperator => Code::PermissionDenied,
             Error::Invalid(_) => Code::InvalidArgument,
             Error::Overflow { .. } | Error::TooLong(_) => Code::OutOfRange,
             Error::NotFound(_) => Code::NotFound,
             Error::AlreadyExists(_) => Code::AlreadyExists,
             Error::Closed => Code::FailedPrecondition,
             Error::Busy(_) => Code::Aborted,
-            Error::Exhausted(_) => Code::ResourceExhausted,
+            Error::Exhausted(_) | Error::OverRate(_) => Code::ResourceExhausted,
             Error::Unavailable(_) => Code::Unavailable,
             Error::Damaged(_) => Code::DataLoss,
             Error::Internal(_) => Code::Internal,

@@ -31,8 +31,8 @@ use tonic::service::Routes;
 
 pub use crate::cache::Prices;
 use crate::{
-    grpc::Port, homes::Homes, metrics::Metrics, routing::Router, session::Sessions, store::Store,
-    turn::Pipeline,
+    auth::Refusals, grpc::Port, homes::Homes, metrics::Metrics, routing::Router, session::Sessions,
+    store::Store, turn::Pipeline,
 };
 
 /// What a gateway serves, and where it finds the rest of the cluster.
@@ -80,6 +80,7 @@ pub enum OpenError {
 pub struct Gateway {
     model: Arc<str>,
     tenants: Tenants,
+    refusals: Arc<Refusals>,
     router: Arc<Router>,
     metrics: Arc<Metrics>,
     pipeline: Arc<Pipeline>,
@@ -102,6 +103,7 @@ impl Gateway {
         Ok(Self {
             model: config.model.into(),
             tenants: config.tenants,
+            refusals: Arc::default(),
             sessions: Sessions::start(store, Arc::clone(&pipeline), config.renderer),
             router,
             metrics,
@@ -139,6 +141,11 @@ impl Gateway {
 
     /// Anthropic's and OpenAI's APIs, the model list, health checks and metrics.
     pub fn http_router(&self) -> axum::Router {
-        http::router(self.clone())
+        http::router(self.clone(), true)
+    }
+
+    /// The same without the metrics, and then a router with only health checks and metrics.
+    pub fn split_http_routers(&self) -> [axum::Router; 2] {
+        [http::router(self.clone(), false), http::status_router(self.clone())]
     }
 }

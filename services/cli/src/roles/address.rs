@@ -3,12 +3,13 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, anyhow, ensure};
+use hearth_cluster::{Listener, Tls};
 use tokio::net::TcpListener;
 use tonic::codegen::http::uri::Authority;
 
 /// A listener, and the port that it really got.
 pub struct Port {
-    pub listener: TcpListener,
+    pub listener: Listener,
     pub address: SocketAddr,
 }
 
@@ -27,14 +28,20 @@ impl Port {
         let listener = TcpListener::bind(address).await.map_err(|error| {
             anyhow!("cannot listen on {address}: {error}. Choose another with {flag}.")
         })?;
-        Ok(Self { address: listener.local_addr()?, listener })
+        Ok(Self { address: listener.local_addr()?, listener: listener.into() })
+    }
+
+    /// Has it speak only TLS, if that is given.
+    pub fn with_tls(mut self, tls: Option<Tls>) -> Self {
+        self.listener.tls = tls;
+        self
     }
 
     /// A free one on loopback.
     pub async fn private() -> anyhow::Result<Self> {
         let bound = TcpListener::bind("127.0.0.1:0").await;
         let listener = bound.context("cannot listen on a loopback port")?;
-        Ok(Self { address: listener.local_addr()?, listener })
+        Ok(Self { address: listener.local_addr()?, listener: listener.into() })
     }
 }
 

@@ -3,20 +3,22 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use hearth_cluster::{ClusterView, Enrolment, Peers, Replica, Tenant, Tenants};
+use hearth_cluster::{ClusterView, Enrolment, Peers, Reloader, Replica, Tenants};
 use hearth_context::Renderer;
 use hearth_gateway::{CacheConfig, Gateway};
 use tokio::task::spawn_blocking;
 
-use super::Running;
+use super::access::AccessOptions;
 use super::address::{Guard, Port};
+use super::certificates::PublicTlsOptions;
 use super::data_dir::{DataDir, DataOptions};
-use super::joining::{ClusterOptions, PeerOptions};
+use super::joining::{ClusterOptions, MetricsOptions, PeerOptions};
 use super::servers::Servers;
+use super::{Running, status};
 use crate::config_file::Credentials;
 use crate::model::{self, ModelOptions};
 
@@ -48,15 +50,30 @@ pub struct PortOptions {
     /// Where to serve gRPC; port 0 picks a free one
     #[arg(long, env = "HEARTH_GRPC", value_name = "ADDR", default_value = DEFAULT_GRPC)]
     grpc: String,
+    #[command(flatten)]
+    metrics: MetricsOptions,
+    #[command(flatten)]
+    tls: PublicTlsOptions,
+    #[command(flatten)]
+    access: AccessOptions,
 }
 
-/// A gateway that holds its ports and its folder, and does not serve yet.
+/// A gateway that holds its ports and its folder, and serves only its probes yet.
 pub struct Reserved {
     http: Port,
     grpc: Port,
+    servers: Servers,
+    status: Option<StatusPort>,
     tenants: Tenants,
+    reloader: Option<Reloader>,
     cache: CacheConfig,
     sessions: DataDir,
+}
+
+/// The port of `--metrics`.
+struct StatusPort {
+    router: Arc<OnceLock<axum::Router>>,
+    description: String,
 }
 
 /// A gateway that serves.
@@ -67,13 +84,13 @@ pub struct Node {
     gateway: Gateway,
     /// `None` under `hearth up`.
     enrolment: Option<Enrolment>,
+    _reloader: Option<Reloader>,
     _sessions: DataDir,
 }
 
 pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node> {
-    let link = args.cluster.link(credentials.cluster_secret)?;
-    let reserved =
-        Reserved::new(&args.ports, &args.data, credentials.tenants, credentials.cache).await?;
+    let link = args.cluster.link(credentials.cluster_secret.clone())?;
+    let reserved = Reserved::new(&args.ports, &args.data, credentials).await?;
     let (internal, advertised, description) = args.peers.open(&link).await?;
     let folder = model::locate_without_weights(args.model.source()).await?;
     let renderer = load_renderer(&args.model, &folder).await?;
@@ -106,20 +123,25 @@ impl Reserved {
     pub async fn new(
         ports: &PortOptions,
         data: &DataOptions,
-        tenants: Vec<Tenant>,
-        cache: CacheConfig,
+        credentials: Credentials,
     ) -> anyhow::Result<Self> {
-        let tenants = Tenants::new(tenants)?;
+        let (tenants, reloader) = ports.access.watch(&credentials)?;
         let guard = if tenants.is_empty() {
             Guard::Missing("add a [[tenant]] table with name and api_keys to a --config file")
         } else {
             Guard::Present
         };
+        let (tls, mut servers, router) = (ports.tls.watch()?, Servers::default(), Arc::default());
+        let status =
+            ports.metrics.serve(status::awaiting(Arc::clone(&router)), guard, &mut servers);
         Ok(Self {
-            http: Port::open("--http", &ports.http, guard).await?,
-            grpc: Port::open("--grpc", &ports.grpc, guard).await?,
+            http: Port::open("--http", &ports.http, guard).await?.with_tls(tls.clone()),
+            grpc: Port::open("--grpc", &ports.grpc, guard).await?.with_tls(tls),
+            status: status.await?.map(|description| StatusPort { router, description }),
+            servers,
             tenants,
-            cache,
+            reloader,
+            cache: credentials.cache,
             sessions: data.open("sessions")?,
         })
     }
@@ -145,7 +167,7 @@ impl Reserved {
         view: ClusterView,
         peers: Peers,
     ) -> anyhow::Result<(Node, Port)> {
-        let Self { http, grpc, tenants, cache, sessions } = self;
+        let Self { http, grpc, mut servers, status, tenants, reloader, cache, sessions } = self;
         let gateway = Gateway::open(hearth_gateway::Config {
             model: model.name().to_owned(),
             renderer,
@@ -155,16 +177,25 @@ impl Reserved {
             peers,
             cache,
         })?;
-        let description =
+        let mut description =
             format!("http={} grpc={} model={}", http.address, grpc.address, model.name());
-        let mut servers = Servers::default();
-        servers.serve_http(http.listener, gateway.http_router());
+        let for_clients = match status {
+            None => gateway.http_router(),
+            Some(status) => {
+                let [for_clients, for_monitoring] = gateway.split_http_routers();
+                status.router.get_or_init(|| for_monitoring);
+                description += &status.description;
+                for_clients
+            }
+        };
+        servers.serve_http(http.listener, for_clients);
         let node = Node {
             grpc_address: grpc.address,
             servers,
             description,
             gateway,
             enrolment: None,
+            _reloader: reloader,
             _sessions: sessions,
         };
         Ok((node, grpc))

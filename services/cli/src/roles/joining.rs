@@ -1,8 +1,9 @@
 //! How a process of its own finds its cluster, proves that it belongs, and is found.
 
-use hearth_cluster::{ClusterSecret, ClusterView, Etcd, Peers};
+use hearth_cluster::{ClusterSecret, ClusterView, Etcd, Peers, Tls};
 
 use super::address::{Advertised, Guard, Port};
+use super::certificates::ClusterTlsOptions;
 use super::secret::SecretOptions;
 use super::servers::Servers;
 use super::status::Status;
@@ -14,6 +15,8 @@ pub struct ClusterOptions {
     etcd: Vec<String>,
     #[command(flatten)]
     secret: SecretOptions,
+    #[command(flatten)]
+    tls: ClusterTlsOptions,
 }
 
 #[derive(clap::Args)]
@@ -30,7 +33,13 @@ pub struct PeerOptions {
 pub struct ListenOptions {
     #[command(flatten)]
     peers: PeerOptions,
-    /// Where to serve /healthz, /readyz and /metrics [default: nowhere]
+    #[command(flatten)]
+    metrics: MetricsOptions,
+}
+
+#[derive(clap::Args)]
+pub struct MetricsOptions {
+    /// Where to serve /healthz, /readyz and /metrics in plain HTTP [default: a gateway's --http]
     #[arg(long, env = "HEARTH_METRICS", value_name = "ADDR")]
     metrics: Option<String>,
 }
@@ -42,6 +51,7 @@ pub struct Link {
     pub guard: Guard,
     pub peers: Peers,
     pub view: ClusterView,
+    tls: Option<Tls>,
 }
 
 /// The ports of a member that others call.
@@ -57,10 +67,16 @@ impl ClusterOptions {
     /// Starts following the members. `configured` is the config file's secret.
     pub fn link(&self, configured: Option<String>) -> anyhow::Result<Link> {
         let (secret, guard) = self.secret.read(configured)?;
-        let etcd = Etcd::new(&self.etcd, secret.clone())?;
-        let peers = Peers::new(secret.clone());
+        let (tls, etcd) = (self.tls.watch()?, self.etcd(secret.clone())?);
+        let peers = Peers::new(secret.clone()).with_tls(tls.clone());
         let view = etcd.follow(peers.clone());
-        Ok(Link { etcd, secret, guard, peers, view })
+        Ok(Link { etcd, secret, guard, peers, view, tls })
+    }
+
+    fn etcd(&self, secret: ClusterSecret) -> anyhow::Result<Etcd> {
+        let etcd = Etcd::new(&self.etcd, secret)?;
+        let tls = self.tls.for_etcd(etcd.endpoints())?;
+        Ok(etcd.with_tls(tls))
     }
 }
 
@@ -74,7 +90,8 @@ impl Link {
 impl PeerOptions {
     /// Opens the port for other members. Also returns its words of the ready line.
     pub async fn open(&self, link: &Link) -> anyhow::Result<(Port, Advertised, String)> {
-        let port = Port::open("--listen", &self.listen, link.guard).await?;
+        let port =
+            Port::open("--listen", &self.listen, link.guard).await?.with_tls(link.tls.clone());
         let advertised = Advertised::new(self.advertise.as_deref(), port.address)?;
         let description = format!("listen={} advertise={advertised}", port.address);
         Ok((port, advertised, description))
@@ -86,11 +103,22 @@ impl ListenOptions {
     pub async fn open(&self, link: &Link, servers: &mut Servers) -> anyhow::Result<Listening> {
         let (port, advertised, mut description) = self.peers.open(link).await?;
         let status = Status::new(link.view.clone());
-        if let Some(text) = &self.metrics {
-            let port = Port::open("--metrics", text, link.guard).await?;
-            description += &format!(" metrics={}", port.address);
-            servers.serve_http(port.listener, status.router());
-        }
+        description.extend(self.metrics.serve(status.router(), link.guard, servers).await?);
         Ok(Listening { port, advertised, status, description })
+    }
+}
+
+impl MetricsOptions {
+    /// Serves `router`, if the flag is given, and then returns its words of the ready line.
+    pub async fn serve(
+        &self,
+        router: axum::Router,
+        guard: Guard,
+        servers: &mut Servers,
+    ) -> anyhow::Result<Option<String>> {
+        let Some(text) = &self.metrics else { return Ok(None) };
+        let port = Port::open("--metrics", text, guard).await?;
+        servers.serve_http(port.listener, router);
+        Ok(Some(format!(" metrics={}", port.address)))
     }
 }

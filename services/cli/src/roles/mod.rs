@@ -4,7 +4,9 @@
 //! Each group of options lives beside the code that starts its part, and both are shared by every
 //! command that has that part. Whatever can fail at once does so before a model loads.
 
+pub mod access;
 mod address;
+mod certificates;
 mod data_dir;
 mod engine;
 pub mod gateway;
@@ -15,6 +17,7 @@ mod servers;
 mod status;
 mod storage;
 pub mod store;
+pub mod telemetry;
 mod transfer;
 pub mod up;
 pub mod worker;

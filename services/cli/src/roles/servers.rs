@@ -1,9 +1,7 @@
 //! Servers that stop together.
 
 use anyhow::anyhow;
-use axum::serve::ListenerExt;
-use hearth_cluster::{ClusterSecret, drain, serve_grpc};
-use tokio::net::TcpListener;
+use hearth_cluster::{ClusterSecret, Listener, serve_grpc, serve_http};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -22,7 +20,7 @@ impl Servers {
 
     pub fn serve_grpc(
         &mut self,
-        listener: TcpListener,
+        listener: Listener,
         routes: Routes,
         secret: Option<ClusterSecret>,
     ) {
@@ -30,17 +28,9 @@ impl Servers {
         self.tasks.spawn(async move { Ok(serve_grpc(listener, routes, secret, shutdown).await?) });
     }
 
-    pub fn serve_http(&mut self, listener: TcpListener, router: axum::Router) {
-        // A token is a tiny write, which Nagle's algorithm would hold back.
-        let listener = listener.tap_io(|socket| {
-            if let Err(error) = socket.set_nodelay(true) {
-                tracing::debug!(%error, "cannot set TCP_NODELAY");
-            }
-        });
-        let server =
-            axum::serve(listener, router).with_graceful_shutdown(self.shutdown().cancelled_owned());
+    pub fn serve_http(&mut self, listener: Listener, router: axum::Router) {
         let shutdown = self.shutdown();
-        self.tasks.spawn(async move { Ok(drain(server.into_future(), &shutdown).await?) });
+        self.tasks.spawn(async move { Ok(serve_http(listener, router, shutdown).await?) });
     }
 
     /// Waits for one to end by itself, which none should.

@@ -1,15 +1,18 @@
-//! The HTTP port of a worker or a scheduler: probes and metrics, which hold nothing of a tenant's.
+//! The port for probes and metrics. It is served from the start, so that a long one looks alive.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use axum::routing::get;
 use hearth_cluster::ClusterView;
 use hearth_worker::Worker;
+use tonic::codegen::Service;
 
+/// Of a worker or a scheduler.
 #[derive(Clone)]
 pub struct Status {
     view: ClusterView,
@@ -40,6 +43,15 @@ impl Status {
             .route("/metrics", get(metrics))
             .with_state(self.clone())
     }
+}
+
+/// A router that is alive and not ready, until a gateway's own is put in the cell.
+pub fn awaiting(own: Arc<OnceLock<Router>>) -> Router {
+    let answer = async move |request: Request| match own.get() {
+        Some(router) => router.clone().call(request).await.into_response(),
+        None => (StatusCode::SERVICE_UNAVAILABLE, "starting\n").into_response(),
+    };
+    Router::new().route("/healthz", get(async || "ok\n")).fallback(answer)
 }
 
 async fn ready(State(status): State<Status>) -> (StatusCode, &'static str) {

@@ -36,7 +36,7 @@ pub struct Store {
 pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Store> {
     let (secret, guard) = args.secret.read(credentials.cluster_secret)?;
     let port = Port::open("--transfer-listen", &args.transfer_listen, guard).await?;
-    let listener = port.listener.into_std()?;
+    let listener = port.listener.tcp.into_std()?;
     listener.set_nonblocking(false)?;
     let storage = args.pool.reserve(&args.data, true)?;
     let pool = storage.open(None)?;

@@ -44,7 +44,7 @@ impl TransferOptions {
 impl TransferPort {
     /// Serves `pool` until the server is dropped.
     pub fn serve(self, pool: &Pool, link: &Link) -> anyhow::Result<(Server, Transfer)> {
-        let listener = self.port.listener.into_std()?;
+        let listener = self.port.listener.tcp.into_std()?;
         listener.set_nonblocking(false)?;
         let options = ServerOptions { secret: link.secret.for_transfer(), ..Default::default() };
         let server = Server::start(pool.clone(), listener, options);

@@ -93,8 +93,7 @@ pub struct Node {
 
 pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node> {
     let roles = args.roles()?;
-    let reserved =
-        Reserved::new(&args.ports, &args.data, credentials.tenants, credentials.cache).await?;
+    let reserved = Reserved::new(&args.ports, &args.data, credentials).await?;
     let storage = args.pool.reserve(&args.data, false)?;
 
     let folder = args.engine.locate(&args.model).await?;

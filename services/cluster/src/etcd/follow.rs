@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::record::{PREFIX, Record};
 use super::roster::Roster;
-use super::{Etcd, Rotation, connect, in_time};
+use super::{Etcd, Rotation, in_time};
 use crate::{ClusterView, Member, Peers};
 
 /// A watch that is silent for this long is asked for a sign of life. etcd hangs up on clients that
@@ -59,7 +59,7 @@ impl Follower {
     }
 
     async fn follow(&mut self, endpoint: &str) -> Result<Infallible, Error> {
-        let mut client = connect(endpoint).await?;
+        let mut client = self.etcd.connect(endpoint).await?;
         let all = in_time(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
         let records: Vec<_> = all.kvs().iter().filter_map(|stored| self.read(stored)).collect();
         self.roster.reset(records, Instant::now());

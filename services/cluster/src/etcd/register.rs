@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::record::Record;
-use super::{CALL_TIMEOUT, Etcd, Rotation, connect, in_time};
+use super::{CALL_TIMEOUT, Etcd, Rotation, in_time};
 
 const LEASE_SECONDS: i64 = 5;
 const RENEW_EVERY: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl Holder {
     }
 
     async fn hold(&mut self, endpoint: &str) -> Result<Infallible, Error> {
-        let mut client = connect(endpoint).await?;
+        let mut client = self.etcd.connect(endpoint).await?;
         let lease = in_time(client.lease_grant(LEASE_SECONDS, None)).await?.id();
         let (mut keeper, mut renewals) = in_time(client.lease_keep_alive(lease)).await?;
         loop {

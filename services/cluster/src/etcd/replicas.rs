@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::follow::next_answer;
 use super::record::{Unusable, open_signed, sign};
-use super::{Etcd, Rotation, connect, in_time};
+use super::{Etcd, Rotation, in_time};
 
 const PREFIX: &str = "/hearth/gateways/";
 
@@ -93,7 +93,7 @@ impl Replicas {
 
     async fn follow(&self, etcd: &Etcd, endpoint: &str) -> Result<Infallible, Error> {
         let (own_key, record) = (self.own.key(), sign(&*self.own, &etcd.secret));
-        let mut client = connect(endpoint).await?;
+        let mut client = etcd.connect(endpoint).await?;
         in_time(client.put(own_key.as_str(), record.as_str(), None)).await?;
         let all = in_time(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
         all.kvs().iter().for_each(|stored| self.read(etcd, stored));

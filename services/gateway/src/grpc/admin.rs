@@ -13,7 +13,7 @@ impl AdminService for Port {
         &self,
         request: Request<v1::GetPoolRequest>,
     ) -> Result<Response<v1::GetPoolResponse>, Status> {
-        self.authenticate(request)?;
+        self.identify(request)?;
         Ok(Response::new(v1::GetPoolResponse { tiers: self.gateway.router.pool_usage().await? }))
     }
 

@@ -14,7 +14,7 @@ use tonic::{Request, service::Routes};
 
 use crate::{
     Gateway,
-    auth::TenantName,
+    auth::{Identity, TenantName},
     error::Error,
     homes::{Credentials, Homes},
     store::SessionKey,
@@ -45,11 +45,34 @@ impl Port {
         if self.is_internal { routes.add_service(HomeServiceServer::new(self)) } else { routes }
     }
 
+    /// A tenant, within its rate. A forwarded call was counted where it came in.
     fn authenticate<T>(&self, request: Request<T>) -> Result<(Caller, T), Error> {
-        let credentials = Credentials::of(&request);
-        let (metadata, _, message) = request.into_parts();
-        let tenant = TenantName::authenticate(&self.gateway.tenants, &metadata.into_headers())?;
-        Ok((Caller { tenant, credentials }, message))
+        let (caller, message) = self.recognize(request)?;
+        if !self.is_internal {
+            self.gateway.admit(&caller.tenant)?;
+        }
+        Ok((caller, message))
+    }
+
+    /// A tenant, whatever its rate.
+    fn recognize<T>(&self, request: Request<T>) -> Result<(Caller, T), Error> {
+        let tenant = TenantName::authenticate(&self.gateway.tenants, request.metadata().as_ref())?;
+        Ok((Caller { tenant, credentials: Credentials::of(&request) }, request.into_inner()))
+    }
+
+    /// An operator or a tenant.
+    fn identify<T>(&self, request: Request<T>) -> Result<(Identity, Credentials, T), Error> {
+        let identity = Identity::authenticate(&self.gateway.tenants, request.metadata().as_ref())?;
+        Ok((identity, Credentials::of(&request), request.into_inner()))
+    }
+
+    /// An operator.
+    #[allow(dead_code)]
+    fn authorize<T>(&self, request: Request<T>) -> Result<(Credentials, T), Error> {
+        match self.identify(request)? {
+            (Identity::Operator, credentials, message) => Ok((credentials, message)),
+            (Identity::Tenant(_), ..) => Err(Error::NotOperator),
+        }
     }
 }
 

@@ -157,7 +157,8 @@ impl SessionService for Port {
         &self,
         request: Request<v1::CancelTurnRequest>,
     ) -> Answer<v1::CancelTurnResponse> {
-        let (caller, request) = self.authenticate(request)?;
+        // A tenant that is over its rate can still stop what it has started.
+        let (caller, request) = self.recognize(request)?;
         let key = caller.session("session_id", &request.session_id)?;
         check_id("turn_id", &request.turn_id)?;
         let call = |mut home: Client, request| async move { home.cancel_turn(request).await };

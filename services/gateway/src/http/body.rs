@@ -38,13 +38,15 @@ impl FromRequest<Gateway> for Call {
     async fn from_request(mut request: Request, gateway: &Gateway) -> Result<Self, ApiError> {
         let headers = std::mem::take(request.headers_mut());
         let tenant = TenantName::authenticate(&gateway.tenants, &headers)?;
+        if let Err(refusal) = gateway.admit(&tenant) {
+            discard(request);
+            return Err(refusal.into());
+        }
         if headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
             return Err(Error::Invalid("a compressed body is not supported".to_owned()).into());
         }
         if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
-            // Most clients read no answer until they have sent it all, and would see a broken pipe.
-            let discard = request.into_body().into_data_stream().try_for_each(|_| future::ok(()));
-            tokio::spawn(tokio::time::timeout(DISCARD_LIMIT, discard));
+            discard(request);
             return Err(too_large());
         }
         let body =
@@ -67,6 +69,12 @@ impl Call {
         let body = std::mem::take(&mut self.body);
         blocking::run_if_large(body.len(), move || parse(&body)).await
     }
+}
+
+/// Most clients read no answer until they have sent it all, and would see a broken pipe.
+fn discard(request: Request) {
+    let discard = request.into_body().into_data_stream().try_for_each(|_| future::ok(()));
+    tokio::spawn(tokio::time::timeout(DISCARD_LIMIT, discard));
 }
 
 fn too_large() -> ApiError {

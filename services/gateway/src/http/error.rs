@@ -20,6 +20,7 @@ use crate::error::{Error, RETRY_AFTER_MS};
 
 /// Anthropic's status for a server that is too busy. Its 429 blames the caller's quota.
 const OVERLOADED: u16 = 529;
+const OVER_RATE: &str = "rate_limit_exceeded";
 /// The one code that Anthropic's clients are given. They answer it with their whole history.
 pub const THREAD_NOT_FOUND: &str = "thread_not_found";
 const OVERFLOW: &str = "context_length_exceeded";
@@ -58,6 +59,7 @@ impl ApiError {
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::CONFLICT => "conflict_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS if self.code == OVER_RATE => "rate_limit_error",
             StatusCode::TOO_MANY_REQUESTS => "overloaded_error",
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
@@ -78,7 +80,7 @@ impl ApiError {
         let mut status = self.status;
         if is_anthropic {
             body["request_id"] = request_id.into();
-            if status == StatusCode::TOO_MANY_REQUESTS {
+            if status == StatusCode::TOO_MANY_REQUESTS && self.code != OVER_RATE {
                 status = StatusCode::from_u16(OVERLOADED).unwrap_or(status);
             }
         }
@@ -106,6 +108,7 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error {
             Error::Unauthenticated => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Error::NotOperator => (StatusCode::FORBIDDEN, "permission_denied"),
             Error::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Error::Overflow { .. } | Error::TooLong(_) => {
                 (StatusCode::BAD_REQUEST, "context_length_exceeded")
@@ -114,6 +117,7 @@ impl From<Error> for ApiError {
             Error::AlreadyExists(_) | Error::Closed | Error::Busy(_) => {
                 (StatusCode::CONFLICT, "conflict")
             }
+            Error::OverRate(_) => (StatusCode::TOO_MANY_REQUESTS, OVER_RATE),
             Error::Exhausted(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
             Error::Damaged(_) | Error::Internal(_) => {

@@ -1,5 +1,5 @@
-//! The HTTP port. Everything under `/v1` needs a key where tenants are configured; probes and
-//! metrics, which hold nothing of a tenant's, need none.
+//! The HTTP port. Everything under `/v1` needs a key where tenants are configured, and counts
+//! against that tenant's rate.
 
 mod body;
 mod chat;
@@ -11,21 +11,20 @@ mod one_or_many;
 mod openai;
 mod responses;
 mod sse;
+mod status;
 
 use axum::{
     Router,
-    extract::{DefaultBodyLimit, FromRequestParts, State},
-    http::{StatusCode, header::CONTENT_TYPE, request::Parts},
+    extract::{DefaultBodyLimit, FromRequestParts},
+    http::{StatusCode, request::Parts},
     middleware,
-    response::IntoResponse,
     routing::{get, post},
 };
-use prometheus_client::encoding::prometheus_text;
 
 use self::{body::MAX_BODY_BYTES, error::ApiError};
-use crate::{Gateway, auth::TenantName, error::Error};
+use crate::{Gateway, auth::TenantName};
 
-pub fn router(gateway: Gateway) -> Router {
+pub fn router(gateway: Gateway, has_metrics: bool) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(chat::complete))
         .merge(responses::routes())
@@ -33,9 +32,8 @@ pub fn router(gateway: Gateway) -> Router {
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::get))
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
+        .merge(status::probes())
+        .merge(if has_metrics { status::public_metrics() } else { Router::new() })
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "unknown_url", "no such endpoint"))
         .method_not_allowed_fallback(async || {
             ApiError::new(
@@ -49,25 +47,16 @@ pub fn router(gateway: Gateway) -> Router {
         .with_state(gateway)
 }
 
+pub fn status_router(gateway: Gateway) -> Router {
+    status::probes().merge(status::private_metrics()).with_state(gateway)
+}
+
 impl FromRequestParts<Gateway> for TenantName {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, gateway: &Gateway) -> Result<Self, ApiError> {
-        Ok(TenantName::authenticate(&gateway.tenants, &parts.headers)?)
+        let tenant = TenantName::authenticate(&gateway.tenants, &parts.headers)?;
+        gateway.admit(&tenant)?;
+        Ok(tenant)
     }
-}
-
-/// Ready means that a turn would find a worker.
-async fn ready(State(gateway): State<Gateway>) -> (StatusCode, String) {
-    match gateway.pipeline.check_open().and(gateway.router.check_ready().await) {
-        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
-        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
-    }
-}
-
-async fn metrics(State(gateway): State<Gateway>) -> Result<impl IntoResponse, ApiError> {
-    // The gateway's own counts matter most when the scheduler is down.
-    let pool = gateway.router.pool_usage().await.unwrap_or_default();
-    let text = gateway.metrics.encode(&pool).map_err(|error| Error::Internal(error.to_string()))?;
-    Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text + &gateway.router.view().metrics()))
 }

@@ -48,7 +48,7 @@ impl Server {
 
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         let endpoint = self.address("grpc=")?.to_owned();
-        client::Server { endpoint, api_key: None }.connect().await
+        client::Server::open(endpoint).connect().await
     }
 
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
