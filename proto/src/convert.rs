@@ -3,7 +3,7 @@
 use hearth_kvstore::{BlockId, Chain, KeyRoot, Scope, Tier, TierUsage, Token};
 use tonic::Status;
 
-use crate::v1;
+use crate::{abridge, v1};
 
 /// A message that no correct peer sends. As a status it is `INVALID_ARGUMENT`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -90,14 +90,22 @@ impl v1::Prompt {
     /// A prompt with the ids of its whole blocks.
     pub fn new(root: KeyRoot, scope: &Scope, tokens: Vec<Token>) -> Self {
         let ids = Chain::new(root, scope.clone()).block_ids(&tokens);
-        Self::with_ids(root, scope, tokens, &ids)
+        Self::without(0, root, scope, &ids, tokens)
     }
 
-    /// As [`new`](Self::new), for a caller that has derived the ids.
-    pub fn with_ids(root: KeyRoot, scope: &Scope, tokens: Vec<Token>, ids: &[BlockId]) -> Self {
+    /// The prompt that has `ids`, without its first `skipped` blocks. `rest` is what follows those.
+    pub fn without(
+        skipped: usize,
+        root: KeyRoot,
+        scope: &Scope,
+        ids: &[BlockId],
+        rest: Vec<Token>,
+    ) -> Self {
+        let (after, block_ids) = abridge(ids, skipped);
         Self {
-            block_ids: encode_ids(ids),
-            tokens,
+            after,
+            block_ids,
+            tokens: rest,
             key_root: root.as_bytes().to_vec(),
             tenant: scope.tenant.clone(),
             purge_epoch: scope.purge_epoch,

@@ -42,7 +42,7 @@ impl v1::AdoptTurnRequest {
             session: session.map(|session| session.0),
             follows_tool,
             hints: Some(v1::TurnHints { expected_gap_seconds, subagent }),
-            elsewhere: false,
+            ..Default::default()
         };
         let stop = match waiting.stop {
             Stop::Unknown => v1::TurnStop::Unspecified,

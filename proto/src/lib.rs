@@ -4,10 +4,12 @@ mod block_feed;
 mod cache;
 mod convert;
 mod hints;
+mod passages;
 mod sampling;
 
 pub use block_feed::{BlockFeed, HEARTBEAT, fingerprint};
 pub use convert::{Malformed, decode_ids, decode_tier, encode_ids};
+pub use passages::{Passages, Restored, abridge, abridged};
 
 /// Messages, clients and servers generated from `proto/hearth/v1`.
 #[allow(missing_docs, clippy::all)]

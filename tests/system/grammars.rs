@@ -63,7 +63,7 @@ impl Model {
             sampling: Sampling::GREEDY,
             max_tokens: MAX_TOKENS - generated.len(),
             stop_tokens: self.renderer.stop_tokens().to_vec(),
-            keys: [].into(),
+            ids: [].into(),
             continuing: false,
             generated_tokens: generated.len(),
             grammar: grammar.map(|grammar| self.renderer.matcher(&grammar, generated).unwrap()),

@@ -113,6 +113,13 @@ impl Hbm {
         Pinned::find(&self.shared, id, Hold::Pin)
     }
 
+    /// Pins the leading run of `ids` that is here. It never waits.
+    pub fn pin_leading(&self, ids: &[BlockId]) -> Vec<Pinned> {
+        let slots = &mut self.shared.state.lock().slots;
+        let held = ids.iter().map_while(|id| slots.hold(id, Hold::Pin));
+        held.map(|held| Pinned::new(&self.shared, held, Hold::Pin)).collect()
+    }
+
     /// Waits for write-through, and then drops every block that is not pinned.
     pub fn evict_all(&self) {
         self.shared.flush();

@@ -1,7 +1,5 @@
 //! Derives the keys of a token sequence, block by block. Along a chain the scope only narrows.
 
-use std::sync::Arc;
-
 use super::{BLOCK_TOKENS, BlockId, BlockKey, Digest, KeyRoot, Link, Token};
 
 /// Who may reuse a chain's blocks.
@@ -34,26 +32,18 @@ impl Scope {
 pub struct Chain {
     scope: Scope,
     next: Link,
-    /// By depth.
-    known: Option<Arc<[BlockKey]>>,
 }
 
 impl Chain {
     /// The position before the first token.
     pub fn new(root: KeyRoot, scope: Scope) -> Self {
-        Self { next: scope.link(BlockId(root.0), 0), scope, known: None }
+        Self { next: scope.link(BlockId(root.0), 0), scope }
     }
 
     /// The position after the whole blocks that have these `ids`, root first.
     pub fn after(root: KeyRoot, scope: Scope, ids: &[BlockId]) -> Self {
         let parent = ids.last().copied().unwrap_or(BlockId(root.0));
-        Self { next: scope.link(parent, ids.len() as u64), scope, known: None }
-    }
-
-    /// Spares the hashing of each block that `keys`, root first, already has. They are checked
-    /// against the position and the tokens, so those of another chain cost only time.
-    pub fn knowing(self, keys: Arc<[BlockKey]>) -> Self {
-        Self { known: Some(keys), ..self }
+        Self { next: scope.link(parent, ids.len() as u64), scope }
     }
 
     /// The key of the next block, if it holds `tokens`.
@@ -62,13 +52,18 @@ impl Chain {
     /// Unless there are 1 to [`BLOCK_TOKENS`] tokens.
     pub fn key(&self, tokens: &[Token]) -> BlockKey {
         assert!((1..=BLOCK_TOKENS).contains(&tokens.len()), "a block of {} tokens", tokens.len());
-        self.key_at(self.next, tokens)
+        BlockKey::new(self.next, tokens)
     }
 
     /// Moves past `key`, a whole block made at this position.
     pub fn advance(&mut self, key: &BlockKey) {
         debug_assert!(key.link == self.next && key.is_whole());
         self.next = self.link_after(key);
+    }
+
+    /// Moves past `count` whole blocks that follow this position, the last of which is `last`.
+    pub fn skip(&mut self, count: usize, last: BlockId) {
+        self.next = self.scope.link(last, self.next.depth + count as u64);
     }
 
     /// The keys of `tokens` from this position on, a partial last block included.
@@ -80,7 +75,7 @@ impl Chain {
     pub(crate) fn derive_keys(&self, tokens: &[Token]) -> impl Iterator<Item = BlockKey> {
         let mut link = self.next;
         tokens.chunks(BLOCK_TOKENS).map(move |block| {
-            let key = self.key_at(link, block);
+            let key = BlockKey::new(link, block);
             link = self.link_after(&key);
             key
         })
@@ -92,21 +87,7 @@ impl Chain {
         self.keys(&tokens[..whole]).iter().map(BlockKey::id).collect()
     }
 
-    fn known_at(&self, depth: u64) -> Option<&BlockKey> {
-        self.known.as_ref()?.get(depth as usize).filter(|key| key.link.depth == depth)
-    }
-
-    fn key_at(&self, link: Link, tokens: &[Token]) -> BlockKey {
-        let known = self.known_at(link.depth);
-        let known = known.filter(|key| key.link == link && key.tokens() == tokens);
-        known.cloned().unwrap_or_else(|| BlockKey::new(link, tokens))
-    }
-
-    /// All children of a private block have its scope. Those of a global one may be any tenant's.
     fn link_after(&self, key: &BlockKey) -> Link {
-        let depth = key.link.depth + 1;
-        let known = self.known_at(depth).filter(|_| depth > self.scope.global_blocks as u64);
-        let known = known.filter(|child| child.link.parent == key.id && child.has_tokens());
-        known.map_or_else(|| self.scope.link(key.id, depth), |child| child.link)
+        self.scope.link(key.id, key.link.depth + 1)
     }
 }

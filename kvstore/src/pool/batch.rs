@@ -51,6 +51,16 @@ impl Pool {
         self.pin_for(ids, Purpose::Use)
     }
 
+    /// Pins the leading run of `ids` that is in DRAM. It never waits.
+    pub fn pin_leading(&self, ids: &[BlockId]) -> Vec<Pinned> {
+        let mut pins = Vec::with_capacity(ids.len() + 1);
+        self.shared.update(|ledger| {
+            let blocks = ids.iter().map_while(|id| ledger.pin(id, Purpose::Use));
+            pins.extend(blocks.map(|block| Pinned::new(&self.shared, block)));
+        });
+        pins
+    }
+
     /// Pins blocks from whichever tier has them, and blocks while it reads from NVMe. A block is
     /// `None` if it is absent or damaged, or if DRAM has no room for it.
     pub fn get(&self, ids: &[BlockId]) -> Vec<Option<Pinned>> {

@@ -48,14 +48,6 @@ impl Pool {
         self.find_prefix(chain, tokens, None)
     }
 
-    /// The keys of the leading `ids` that are in DRAM, for [`Chain::knowing`]. It pins nothing.
-    pub fn resident_keys(&self, ids: &[BlockId]) -> Vec<BlockKey> {
-        let mut keys = Vec::with_capacity(ids.len());
-        let catalog = &self.shared.state.lock().ledger.dram.catalog;
-        keys.extend(ids.iter().map_while(|id| Some(catalog.get(id)?.key.clone())));
-        keys
-    }
-
     /// Whether [`lookup`](Self::lookup) would read a block from NVMe now. It reads none itself, pins
     /// nothing and counts as no use. Where a chain branches on disk, it asks the index.
     pub fn would_read(&self, chain: &Chain, tokens: &[Token]) -> bool {

@@ -141,19 +141,16 @@ proptest! {
 }
 
 proptest! {
-    /// Two kinds of block and few scopes, so that the known keys are often nearly right.
     #[test]
-    fn known_keys_never_change_a_chain(
-        sequences in prop::array::uniform2(
-            (vec(0..2_u32, 0..5), 0..2_u64, 0..3_usize),
-        ),
+    fn skipping_blocks_by_id_leads_where_hashing_them_does(
+        first in 1..4_usize, second in 1..4_usize, global_blocks in 0..8_usize,
     ) {
-        let [(other, known), (tokens, chain)] = sequences.map(|(blocks, purge_epoch, global_blocks)| {
-            let tokens: Vec<_> = blocks.iter().flat_map(|&kind| [kind; 32]).skip(1).collect();
-            let scope = Scope { tenant: "acme".into(), purge_epoch, global_blocks };
-            (tokens, Chain::new(KeyRoot::from_bytes([0; 32]), scope))
-        });
-        let knowing = chain.clone().knowing(known.keys(&other).into());
-        prop_assert_eq!(knowing.keys(&tokens), chain.keys(&tokens));
+        let scope = Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks };
+        let mut chain = Chain::new(KeyRoot::from_bytes([0; 32]), scope);
+        let tokens: Vec<_> = (0..250).collect();
+        let (keys, passed) = (chain.keys(&tokens), first + second);
+        chain.skip(first, keys[first - 1].id());
+        chain.skip(second, keys[passed - 1].id());
+        prop_assert_eq!(chain.keys(&tokens[passed * 32..]), &keys[passed..]);
     }
 }

@@ -73,6 +73,16 @@ impl Prompt {
         self.seam = extension.seam;
     }
 
+    /// As [`apply`](Self::apply) on a clone, in one copy and with no room to spare.
+    pub fn extended(&self, extension: &Extension) -> Self {
+        Self {
+            tokens: [&self.tokens[..extension.keep], &extension.tokens].concat(),
+            spans: [&self.spans[..], &extension.spans].concat(),
+            tools: self.tools.clone(),
+            seam: extension.seam,
+        }
+    }
+
     /// The offset after the last token of `place`.
     pub fn end_of(&self, place: Place) -> Option<usize> {
         self.spans.iter().rfind(|span| span.place == place).map(|span| span.end)

@@ -68,8 +68,7 @@ impl Admission {
         let lane = &mut self.lanes[self.next_lane() as usize];
         let (_, head) = lane.front()?;
         // Pinning what is resident first keeps a prefix that others share from being counted twice.
-        let (chain, tokens) = head.cacheable();
-        let resident = store.find(chain, tokens);
+        let resident = head.find(store);
         let whole = resident.iter().filter(|found| found.tokens == BLOCK_TOKENS).count();
         let spare = SPARE_BLOCKS - (resident.len() - whole);
         if store.available() < reserved + head.blocks() - whole + spare {

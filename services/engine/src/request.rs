@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use hearth_kvstore::{BlockKey, Scope, Tier, Token};
+use hearth_kvstore::{BlockId, Scope, Tier, Token};
 use llguidance::Matcher;
 
 use crate::{
@@ -17,8 +17,8 @@ pub struct Request {
     pub prompt: Vec<Token>,
     /// Whose blocks it reads and writes.
     pub scope: Scope,
-    /// Those of the prompt's leading blocks that the caller has derived already.
-    pub keys: Arc<[BlockKey]>,
+    /// Of the prompt's leading whole blocks, which are trusted. If there are none, the engine derives them.
+    pub ids: Arc<[BlockId]>,
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// 0 only fills the cache. The window and the pool's size may end a reply sooner.

@@ -11,9 +11,9 @@ use std::{
 use futures::future::join_all;
 use hearth_cluster::{ClusterView, PeerChannel, Peers};
 use hearth_context::{Message, Part, Role};
-use hearth_kvstore::{BLOCK_TOKENS, BlockKey, Token};
+use hearth_kvstore::{BLOCK_TOKENS, BlockKey};
 use hearth_proto::{
-    encode_ids,
+    abridge, abridged, encode_ids,
     v1::{self, lifecycle_service_client::LifecycleServiceClient},
 };
 use tokio::sync::{Semaphore, oneshot};
@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::{
     auth::TenantName,
     blocking,
-    cache::{BlockIds, Caching, Leases},
+    cache::{BlockIds, Caching, Leases, Tokens},
     store::SessionKey,
 };
 
@@ -83,12 +83,16 @@ pub struct Placed {
 }
 
 impl Placed {
-    pub fn new(blocks: Arc<BlockIds>, decode_address: &str, request: &v1::DecodeRequest) -> Self {
+    pub fn new(
+        blocks: Arc<BlockIds>,
+        prompt_tokens: usize,
+        decode_address: &str,
+        request: &v1::DecodeRequest,
+    ) -> Self {
         let job = request.job.as_ref();
-        let prompt = job.and_then(|job| job.prompt.as_ref());
         Self {
             blocks,
-            prompt_tokens: prompt.map_or(0, |prompt| prompt.tokens.len()),
+            prompt_tokens,
             decode_address: decode_address.to_owned(),
             prefill_address: request.prefill_address.clone(),
             holders: job.map(|job| job.holders.clone()).unwrap_or_default(),
@@ -97,10 +101,10 @@ impl Placed {
 }
 
 /// Ends an attempt when it is given the prompt and the reply. Dropped, it leaves the attempt to age.
-pub struct Report(oneshot::Sender<(Vec<Token>, Ending)>);
+pub struct Report(oneshot::Sender<(Tokens, Ending)>);
 
 impl Report {
-    pub fn end(self, tokens: Vec<Token>, ending: Ending) {
+    pub fn end(self, tokens: Tokens, ending: Ending) {
         // Nobody listens if the hint was dropped.
         let _ = self.0.send((tokens, ending));
     }
@@ -149,10 +153,20 @@ impl Lifecycle {
     async fn tell_begin(&self, turn: u64, placed: &Placed, facts: Facts) {
         let Facts { session, hints, follows_tool } = facts;
         let tell = |address: &String, elsewhere| {
-            let (client, block_ids) = (self.client(address), encode_ids(&placed.blocks.ids));
-            let request =
-                v1::BeginTurnRequest { turn, block_ids, session, follows_tool, hints, elsewhere };
-            call(async move { client?.begin_turn(request).await })
+            let (client, ids) = (self.client(address), &placed.blocks.ids);
+            call(abridged(ids.len(), move |skipped| {
+                let (client, (after, block_ids)) = (client.clone(), abridge(ids, skipped));
+                let request = v1::BeginTurnRequest {
+                    turn,
+                    block_ids,
+                    session,
+                    follows_tool,
+                    hints,
+                    elsewhere,
+                    after,
+                };
+                async move { client?.begin_turn(request).await }
+            }))
         };
         let workers = [&placed.decode_address, &placed.prefill_address];
         let named = workers.into_iter().filter(|address| !address.is_empty());
@@ -170,25 +184,27 @@ impl Lifecycle {
     }
 
     /// The decode worker comes first: in a pool that the two share, the first end counts.
-    async fn tell_end(&self, turn: u64, placed: Placed, tokens: Vec<Token>, ending: Ending) {
+    async fn tell_end(&self, turn: u64, placed: Placed, tokens: Tokens, ending: Ending) {
         let Placed { blocks, prompt_tokens, decode_address, prefill_address, .. } = placed;
         // The last token of a reply is sampled, and never computed.
         let computed_tokens = prompt_tokens.max(tokens.len().saturating_sub(1));
         let mut ends = vec![(decode_address, computed_tokens), (prefill_address, prompt_tokens)];
         ends.retain(|(address, _)| !address.is_empty());
-        let requests = blocking::run_if_large(size_of_val(&tokens[blocks.tokens()..]), move || {
-            let requests = ends.into_iter().map(|(address, count)| {
-                let last_keys = blocks.end().keys(&tokens[blocks.tokens()..count]);
-                let ids = blocks.ids.iter().copied().chain(last_keys.iter().map(BlockKey::id));
-                let block_ids = encode_ids(&ids.collect::<Vec<_>>());
-                let (stop, leases) = (ending.stop.into(), ending.leases());
-                (address, v1::EndTurnRequest { turn, block_ids, stop, leases })
+        for (address, count) in ends {
+            let (end, rest) = (blocks.end(), tokens.copy(blocks.tokens()..count));
+            let last_ids = blocking::run_if_large(size_of_val(rest.as_slice()), move || {
+                Ok(encode_ids(&Vec::from_iter(end.keys(&rest).iter().map(BlockKey::id))))
             });
-            Ok(requests.collect::<Vec<_>>())
-        });
-        for (address, request) in requests.await.unwrap_or_default() {
-            let client = self.client(&address);
-            call(async move { client?.end_turn(request).await }).await;
+            let Ok(last_ids) = last_ids.await else { return };
+            call(abridged(blocks.ids.len(), |skipped| {
+                let (after, mut block_ids) = abridge(&blocks.ids, skipped);
+                block_ids.extend(&last_ids);
+                let (client, stop, leases) =
+                    (self.client(&address), ending.stop.into(), ending.leases());
+                let request = v1::EndTurnRequest { turn, block_ids, stop, leases, after };
+                async move { client?.end_turn(request).await }
+            }))
+            .await;
         }
     }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use admission::{Overload, Targets};
 pub use fleet::{Fleet, Incarnation, Stream, StreamError, View, Worker};
 use hearth_cluster::{Membership, Peers};
-use hearth_proto::v1::placement_service_server::PlacementServiceServer;
+use hearth_proto::{Passages, v1::placement_service_server::PlacementServiceServer};
 pub use index::{Held, Index, IndexedPool, Matches};
 pub use placement::{Disaggregate, Holder, Placement, Placer, Policy, Refusal, Request};
 pub use rates::Rates;
@@ -38,6 +38,7 @@ pub fn routes(
 ) -> Routes {
     let fleet = Arc::new(Fleet::default());
     Watchers::spawn(fleet.clone(), peers.clone(), membership, shutdown);
-    let scheduler = Scheduler { fleet, peers, placer: Placer::new(policy) };
+    let scheduler =
+        Scheduler { fleet, peers, placer: Placer::new(policy), passages: Passages::default() };
     Routes::new(PlacementServiceServer::new(scheduler))
 }

@@ -10,7 +10,7 @@ use futures::future::join_all;
 use hearth_cluster::Peers;
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, KeyRoot};
 use hearth_proto::{
-    decode_ids,
+    Passages,
     v1::{
         self, GetClusterUsageRequest, GetClusterUsageResponse, GetUsageRequest, GetUsageResponse,
         PlaceRequest, PlaceResponse, TierUsage, placement_service_server::PlacementService,
@@ -27,6 +27,7 @@ pub struct Scheduler {
     pub fleet: Arc<Fleet>,
     pub peers: Peers,
     pub placer: Placer,
+    pub passages: Passages,
 }
 
 #[tonic::async_trait]
@@ -36,8 +37,9 @@ impl PlacementService for Scheduler {
         request: Request<PlaceRequest>,
     ) -> Result<Response<PlaceResponse>, Status> {
         let asked = request.into_inner();
-        let blocks = decode_ids(&asked.block_ids)?;
-        let request = checked(&asked, &blocks)?;
+        let prompt = self.passages.restore_ids(&asked.after, &asked.block_ids)?;
+        let request = checked(&asked, &prompt.ids)?;
+        self.passages.keep(&prompt);
         let placement = self.placer.place(&self.fleet, &request, Instant::now())?;
         Ok(Response::new(placement.into()))
     }

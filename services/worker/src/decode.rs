@@ -42,7 +42,7 @@ impl DecodeService for Decoder {
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let DecodeRequest { job: message, prefill_address } = request.into_inner();
         let message = message.unwrap_or_default();
-        let job = Job::check(&self.local.engine, &self.local.grammars, &message).await?;
+        let job = Job::check(&self.local, &message).await?;
 
         // The response starts before the prefill ends, so that the caller can cancel that too.
         let replies = stream::once(self.clone().start(job, message, prefill_address)).try_flatten();

@@ -6,13 +6,13 @@ use std::{sync::Arc, time::Duration};
 
 use hearth_cluster::{Member, Peers};
 use hearth_kvstore::{
-    BLOCK_TOKENS, BlockId, BlockKey, Pinned, Pool, Prospect,
+    BLOCK_TOKENS, BlockId, Pinned, Pool, Prospect,
     transfer::{Cancel, Fetched, Holder, Stored, TransferError},
 };
 use hearth_proto::v1;
 use parking_lot::Mutex;
 
-use crate::{Transfer, lifecycle, metrics::Metrics};
+use crate::{Transfer, lifecycle, metrics::Metrics, prompt::Prompt};
 
 /// The most blocks that a push pins at once.
 const PUSH_BLOCKS: usize = 32;
@@ -98,10 +98,10 @@ impl Exchange {
     }
 
     /// Brings in those of a prompt's leading blocks that `holders` have and no tier here does.
-    pub async fn fetch(&self, keys: &Arc<[BlockKey]>, holders: Vec<v1::Holder>) -> Arrived {
+    pub async fn fetch(&self, prompt: &Arc<Prompt>, holders: Vec<v1::Holder>) -> Arrived {
         let offered = holders.iter().map(|holder| holder.blocks as usize).max().unwrap_or(0);
-        let offered = offered.min(keys.len());
-        let ids: Vec<_> = keys[..offered].iter().map(BlockKey::id).collect();
+        let ids = prompt.leading_ids(offered);
+        let offered = ids.len();
         let Some(first) = self.pool().locate(&ids).iter().position(Option::is_none) else {
             return Arrived::default();
         };
@@ -113,12 +113,13 @@ impl Exchange {
                 blocks: (holder.blocks as usize).min(offered) - first,
             })
             .collect();
-        let keys = Arc::clone(keys);
+        let prompt = Arc::clone(prompt);
         let fetching = self.run(move |exchange, cancel| {
             // The head of a chain that has lost its end is the next to go, and making room for the
             // rest would evict it.
             let head = exchange.pool().pin_many(&ids[..first]);
-            let fetched = exchange.0.link.peers.fetch(&keys[first..offered], &holders, cancel);
+            let fetched =
+                exchange.0.link.peers.fetch(&prompt.keys(first..offered), &holders, cancel);
             let Fetched { blocks, moved_blocks, elapsed, .. } = fetched;
             let moved_tokens = moved_blocks * BLOCK_TOKENS;
             exchange.observe(moved_tokens, elapsed);

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 
 use hearth_cluster::Peers;
-use hearth_engine::{Engine, Lease};
-use hearth_kvstore::{BlockId, BlockKey};
+use hearth_engine::{Engine, Lease, Request};
+use hearth_kvstore::{BLOCK_TOKENS, BlockId};
 use hearth_proto::{
-    decode_ids,
+    abridged, decode_ids,
     v1::{
         self, PrefillRequest, PrefillResponse, prefill_response::Event,
         prefill_service_client::PrefillServiceClient,
@@ -23,6 +23,7 @@ use crate::{
     exchange::{Arrived, Exchange},
     job::Job,
     prefill::Prefiller,
+    prompt::Prompt,
 };
 
 /// A prompt that another worker has finished.
@@ -41,14 +42,23 @@ impl HandOff {
         peers: &Peers,
         address: &str,
         job: &Job,
-        message: v1::Job,
+        mut message: v1::Job,
     ) -> Result<Self, Status> {
-        let mut client = PrefillServiceClient::new(peers.channel(address)?);
-        let mut lease = client.prefill(PrefillRequest { job: Some(message) }).await?.into_inner();
+        let client = PrefillServiceClient::new(peers.channel(address)?);
+        let Request { prompt: tokens, scope, ids, .. } = &job.request;
+        // What this worker was spared, the prefill worker may have seen too.
+        let sent_blocks = message.prompt.take().map_or(0, |sent| sent.tokens.len() / BLOCK_TOKENS);
+        let prefill = abridged(ids.len() + 1 - sent_blocks, |skipped| {
+            let (root, rest) = (local.engine.key_root(), tokens[skipped * BLOCK_TOKENS..].to_vec());
+            let prompt = Some(v1::Prompt::without(skipped, root, scope, ids, rest));
+            let (mut client, job) = (client.clone(), v1::Job { prompt, ..message.clone() });
+            async move { client.prefill(PrefillRequest { job: Some(job) }).await }
+        });
+        let mut lease = prefill.await?.into_inner();
         let (offer, offers) = watch::channel(v1::Holder::default());
         let pulling = local.exchange.clone().map(|exchange| {
             prefetch(&local.engine, job);
-            let pull = pull(exchange, Arc::clone(&job.keys), job.holders.clone(), offers);
+            let pull = pull(exchange, job.prompt(&local.engine), job.holders.clone(), offers);
             AbortOnDropHandle::new(tokio::spawn(pull))
         });
         while let Some(PrefillResponse { transfer_address, event }) = lease.message().await? {
@@ -84,7 +94,7 @@ impl HandOff {
 /// Pulls up to the latest offer, until there will be no more.
 async fn pull(
     exchange: Exchange,
-    keys: Arc<[BlockKey]>,
+    prompt: Arc<Prompt>,
     holders: Vec<v1::Holder>,
     mut offers: watch::Receiver<v1::Holder>,
 ) -> Arrived {
@@ -92,7 +102,7 @@ async fn pull(
         // Asked first: an offer that is read after the sender has gone is its last.
         let is_last = offers.has_changed().is_err();
         let offer = offers.borrow_and_update().clone();
-        let arrived = exchange.fetch(&keys, [vec![offer], holders.clone()].concat()).await;
+        let arrived = exchange.fetch(&prompt, [vec![offer], holders.clone()].concat()).await;
         if is_last {
             return arrived;
         }
@@ -103,6 +113,6 @@ async fn pull(
 
 /// Raises what the decoder already has in its slower tiers, while the prompt is computed elsewhere.
 fn prefetch(engine: &Engine, job: &Job) {
-    let (engine, ids) = (engine.clone(), job.keys.iter().map(BlockKey::id).collect::<Vec<_>>());
+    let (engine, ids) = (engine.clone(), Arc::clone(&job.request.ids));
     tokio::task::spawn_blocking(move || engine.prefetch(&ids));
 }

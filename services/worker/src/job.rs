@@ -3,48 +3,33 @@
 use std::sync::Arc;
 
 use hearth_engine::{Engine, Finish, Refusal, Request, Sampled, Sampling, Usage};
-use hearth_kvstore::{BLOCK_TOKENS, BlockKey, Chain, Tier};
-use hearth_proto::{decode_ids, v1};
+use hearth_kvstore::Tier;
+use hearth_proto::v1;
 use tonic::Status;
 
-use crate::grammars::Grammars;
+use crate::{prefill::Prefiller, prompt::Prompt};
 
 /// A job that this worker's engine can take.
 pub struct Job {
     pub attempt_id: String,
     pub request: Request,
-    /// Of the prompt's blocks, the partial last one included.
-    pub keys: Arc<[BlockKey]>,
     pub holders: Vec<v1::Holder>,
 }
 
 impl Job {
     /// Refuses what the engine would, and block ids that are not the ones that it derives.
-    pub async fn check(
-        engine: &Engine,
-        grammars: &Grammars,
-        job: &v1::Job,
-    ) -> Result<Self, Status> {
-        let prompt =
+    pub async fn check(local: &Prefiller, job: &v1::Job) -> Result<Self, Status> {
+        let Prefiller { engine, grammars, passages, .. } = local;
+        let sent =
             job.prompt.as_ref().ok_or_else(|| Status::invalid_argument("the job has no prompt"))?;
-        let (root, scope) = (engine.key_root(), prompt.scope());
-        let claimed = decode_ids(&prompt.block_ids)?;
-        let known = engine.pool().resident_keys(&claimed).into();
-        let keys: Arc<[_]> =
-            Chain::new(root, scope.clone()).knowing(known).keys(&prompt.tokens).into();
-        let ids = keys[..prompt.tokens.len() / BLOCK_TOKENS].iter().map(BlockKey::id);
-        if prompt.key_root != root.as_bytes() || !ids.eq(claimed) {
-            return Err(Status::failed_precondition(
-                "the prompt's block ids are not this worker's: it serves other weights or another KV layout",
-            ));
-        }
+        let prompt = Prompt::read(passages, engine.key_root(), sent)?;
         let reply_start = prompt.tokens.len().checked_sub(job.generated_tokens as usize);
         let reply_start = reply_start
             .ok_or_else(|| Status::invalid_argument("the job's reply is longer than its prompt"))?;
         let mut request = Request {
-            prompt: prompt.tokens.clone(),
-            scope,
-            keys: Arc::clone(&keys),
+            prompt: prompt.tokens,
+            scope: prompt.scope,
+            ids: prompt.ids,
             sampling: sampling(job.sampling.unwrap_or_default())?,
             max_tokens: job.max_tokens as usize,
             stop_tokens: job.stop_tokens.clone(),
@@ -53,9 +38,16 @@ impl Job {
             grammar: None,
         };
         engine.check(&request).map_err(refused)?;
-        request.grammar = grammars.matcher(&job.grammar, &prompt.tokens[reply_start..]).await?;
+        request.grammar = grammars.matcher(&job.grammar, &request.prompt[reply_start..]).await?;
         let (attempt_id, holders) = (job.attempt_id.clone(), job.holders.clone());
-        Ok(Self { attempt_id, request, keys, holders })
+        Ok(Self { attempt_id, request, holders })
+    }
+
+    /// A copy of its prompt, for transfers that run beside the engine.
+    pub fn prompt(&self, engine: &Engine) -> Arc<Prompt> {
+        let Request { prompt, scope, ids, .. } = &self.request;
+        let (root, scope) = (engine.key_root(), scope.clone());
+        Arc::new(Prompt { root, scope, tokens: prompt.clone(), ids: Arc::clone(ids) })
     }
 }
 

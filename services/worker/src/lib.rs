@@ -20,6 +20,7 @@ mod lifecycle;
 mod load;
 mod metrics;
 mod prefill;
+mod prompt;
 mod spill;
 
 use std::{
@@ -32,6 +33,7 @@ use hearth_cluster::{Membership, Peers, Role};
 use hearth_context::Renderer;
 use hearth_engine::Engine;
 use hearth_kvstore::{Pool, transfer};
+use hearth_proto::Passages;
 use hearth_proto::v1::{
     decode_service_server::DecodeServiceServer, lifecycle_service_server::LifecycleServiceServer,
     pool_service_server::PoolServiceServer, prefill_service_server::PrefillServiceServer,
@@ -102,7 +104,9 @@ impl Worker {
             key_root: engine.as_ref().map(|engine| engine.key_root()),
         });
 
-        let lifecycle = Lifecycle { pool: pool.clone(), engine: engine.clone() };
+        let passages = Passages::default();
+        let lifecycle =
+            Lifecycle { pool: pool.clone(), engine: engine.clone(), passages: passages.clone() };
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(lifecycle.clone().run()));
 
         let started = Instant::now();
@@ -116,6 +120,7 @@ impl Worker {
             let prefiller = Prefiller {
                 engine,
                 grammars: Grammars::new(renderer),
+                passages,
                 load: load.clone(),
                 intake: intake.clone(),
                 exchange,

@@ -7,7 +7,7 @@ use hearth_cluster::Peers;
 use hearth_engine::Engine;
 use hearth_kvstore::{BlockId, Hint, Pool, SessionId, Tier, TurnId, Waiting};
 use hearth_proto::{
-    decode_ids, fingerprint,
+    Passages, decode_ids, fingerprint,
     v1::{
         self, lifecycle_service_client::LifecycleServiceClient,
         lifecycle_service_server::LifecycleService,
@@ -38,6 +38,7 @@ pub struct Lifecycle {
     pub pool: Pool,
     /// `None` for a store, which prefetches nothing.
     pub engine: Option<Engine>,
+    pub passages: Passages,
 }
 
 impl Lifecycle {
@@ -80,9 +81,9 @@ impl LifecycleService for Lifecycle {
         request: Request<v1::BeginTurnRequest>,
     ) -> Result<Response<v1::BeginTurnResponse>, Status> {
         let request = request.get_ref();
-        let (id, chain) = (TurnId(request.turn), decode_ids(&request.block_ids)?);
+        let chain = self.passages.restore_ids(&request.after, &request.block_ids)?.ids;
         let hint = if request.elsewhere { Hint::Move } else { Hint::Begin };
-        self.pool.hint(hint(id, &chain, request.into()), Instant::now());
+        self.pool.hint(hint(TurnId(request.turn), &chain, request.into()), Instant::now());
         Ok(Response::new(v1::BeginTurnResponse {}))
     }
 
@@ -91,7 +92,8 @@ impl LifecycleService for Lifecycle {
         request: Request<v1::EndTurnRequest>,
     ) -> Result<Response<v1::EndTurnResponse>, Status> {
         let request = request.get_ref();
-        let (chain, stop) = (decode_ids(&request.block_ids)?, request.stop().into());
+        let chain = self.passages.restore_ids(&request.after, &request.block_ids)?.ids;
+        let stop = request.stop().into();
         self.pool.hint(Hint::End(TurnId(request.turn), &chain, stop), Instant::now());
         for lease in &request.leases {
             let prefix = &chain[..chain.len().min(lease.blocks as usize)];

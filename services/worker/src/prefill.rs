@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use hearth_engine::{Engine, Event, Lease, Stage};
 use hearth_proto::{
-    encode_ids,
+    Passages, encode_ids,
     v1::{
         self, PrefillRequest, PrefillResponse, prefill_response::Event as Reply,
         prefill_service_server::PrefillService,
@@ -32,6 +32,7 @@ const LEASE: Duration = Duration::from_secs(10);
 pub struct Prefiller {
     pub engine: Engine,
     pub grammars: Grammars,
+    pub passages: Passages,
     pub load: Load,
     pub intake: Intake,
     pub exchange: Option<Exchange>,
@@ -56,8 +57,10 @@ impl Prefiller {
     pub async fn begin(&self, job: Job, stage: Stage) -> Result<Submitted, Status> {
         // The pins end here. A job that held blocks while it queued could starve those ahead of it.
         let peer_tokens = match &self.exchange {
-            Some(exchange) => exchange.fetch(&job.keys, job.holders.clone()).await.moved_tokens,
-            None => 0,
+            Some(exchange) if !job.holders.is_empty() => {
+                exchange.fetch(&job.prompt(&self.engine), job.holders.clone()).await.moved_tokens
+            }
+            _ => 0,
         };
         Ok(Submitted { peer_tokens, ..self.submit(job, stage)? })
     }
@@ -77,7 +80,7 @@ impl PrefillService for Prefiller {
         request: Request<PrefillRequest>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
         let message = request.into_inner().job.unwrap_or_default();
-        let job = Job::check(&self.engine, &self.grammars, &message).await?;
+        let job = Job::check(self, &message).await?;
         let transfer_address = self.exchange.as_ref().map_or("", Exchange::address).to_owned();
         let prefiller = self.clone();
         let replies = stream::once(async move {

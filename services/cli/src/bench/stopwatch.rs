@@ -25,7 +25,7 @@ pub fn request(engine: &Engine, tokens: usize, epoch: u64) -> Request {
         sampling: Sampling::GREEDY,
         max_tokens: 1,
         stop_tokens: Vec::new(),
-        keys: [].into(),
+        ids: [].into(),
         continuing: false,
         generated_tokens: 0,
         grammar: None,

@@ -4,7 +4,7 @@ mod threads;
 
 use std::{io, sync::Arc, time::Instant};
 
-use hearth_kvstore::{BLOCK_TOKENS, BlockId, KeyRoot, Pool, Token, hbm::Hbm};
+use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Pool, Token, hbm::Hbm};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{mpsc::Receiver, watch};
 
@@ -99,6 +99,10 @@ impl Engine {
     /// Queues one stage of a request. Dropping the receiver cancels it, and keeps its KV as cache.
     pub fn submit(&self, mut request: Request, stage: Stage) -> Result<Receiver<Event>, Refusal> {
         request.max_tokens = request.max_tokens.min(self.room_for_reply(&request)?);
+        if request.ids.is_empty() {
+            let origin = Chain::new(self.key_root(), request.scope.clone());
+            request.ids = origin.block_ids(&request.prompt).into();
+        }
         let lane = match stage {
             Stage::Decode { first_token, .. } => {
                 first_token.map_or(Ok(()), |token| self.check_token(token))?;
@@ -110,9 +114,9 @@ impl Engine {
         let (sequence, events) =
             Sequence::new(request, stage, self.key_root(), &self.shared.census);
         if let Some(mut sequence) = sequence {
-            let (chain, tokens) = sequence.cacheable();
-            let tiers = self.pool.locate(&chain.block_ids(tokens));
-            sequence.wait(tiers.iter().take_while(|tier| tier.is_some()).count() * BLOCK_TOKENS);
+            // Chains leave the pool from their ends, so it holds a prefix.
+            let is_held = |id: &BlockId| self.pool.locate(&[*id]) != [None];
+            sequence.wait(sequence.cacheable_ids().partition_point(is_held) * BLOCK_TOKENS);
             self.shared.enqueue(sequence, lane)?;
         }
         Ok(events)
@@ -163,7 +167,7 @@ impl Engine {
     /// Checks a request, and returns the most tokens that can follow its prompt.
     fn room_for_reply(&self, request: &Request) -> Result<usize, Refusal> {
         let tokens = request.prompt.len();
-        let Some(&highest) = request.prompt.iter().max() else {
+        let Some(highest) = request.prompt.iter().copied().reduce(Token::max) else {
             return Err(Refusal::Invalid("the prompt is empty".to_owned()));
         };
         self.check_token(highest)?;

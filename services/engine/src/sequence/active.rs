@@ -56,7 +56,7 @@ impl<S: Store> Active<S> {
 
     /// The tokens after `sealed` that a cache may supply, and where they start.
     pub fn cacheable(&self) -> (&Chain, &[Token]) {
-        (&self.chain, &self.sequence.cacheable().1[self.sealed.len() * BLOCK_TOKENS..])
+        (&self.chain, &self.sequence.cacheable()[self.sealed.len() * BLOCK_TOKENS..])
     }
 
     /// The key of the next block to be sealed, if the sequence has the tokens to fill it.
@@ -76,23 +76,22 @@ impl<S: Store> Active<S> {
     }
 
     /// Takes over a prefix of [`cacheable`](Self::cacheable), if it reaches further.
-    pub fn adopt(&mut self, prefix: Vec<Found<S::Sealed>>) {
+    pub fn adopt(&mut self, mut prefix: Vec<Found<S::Sealed>>) {
         let mut position = self.sealed.len() * BLOCK_TOKENS;
         if position + prefix.iter().map(|found| found.tokens).sum::<usize>() <= self.computed {
             return;
         }
         self.open.clear();
-        self.tail = None;
-        for found in prefix {
-            if found.tokens == BLOCK_TOKENS {
-                self.pass_block();
-                self.sealed.push(found.block);
-            } else {
-                self.tail = Some(found.block);
-            }
-            position += found.tokens;
-            self.sequence.reach(position, Some(found.tier));
+        for run in prefix.chunk_by(|one, next| one.tier == next.tier) {
+            position += run.iter().map(|found| found.tokens).sum::<usize>();
+            self.sequence.reach(position, Some(run[0].tier));
         }
+        self.tail = prefix.pop_if(|last| last.tokens < BLOCK_TOKENS).map(|found| found.block);
+        if let Some(last) = prefix.last() {
+            self.chain.skip(prefix.len(), S::id(&last.block));
+        }
+        self.sealed.reserve(self.sequence.blocks() + 1 - self.sealed.len());
+        self.sealed.extend(prefix.into_iter().map(|found| found.block));
         self.computed = position;
         self.settle();
     }
@@ -125,7 +124,7 @@ impl<S: Store> Active<S> {
     }
 
     /// Records a step over `count` tokens, and returns the sequence if it goes on.
-    pub fn advance(mut self, count: usize, sampled: Option<Sampled>) -> Option<Self> {
+    pub fn advance(mut self, store: &S, count: usize, sampled: Option<Sampled>) -> Option<Self> {
         self.computed += count;
         self.sequence.reach(self.computed, None);
         while self.sealed.len() < self.computed / BLOCK_TOKENS {
@@ -151,8 +150,10 @@ impl<S: Store> Active<S> {
         // Publish before the last events leave, so that the next turn finds every block.
         let (sequence, blocks) = self.seal_all();
         let mut lease = Lease::default();
-        for block in blocks.into_iter().filter(|_| hands_off) {
-            lease.add(S::id(&block), block);
+        if hands_off {
+            blocks.into_iter().for_each(|block| lease.add(S::id(&block), block));
+        } else {
+            store.release(blocks);
         }
         let last = finish.filter(|_| !hands_off).map_or(Event::HandOff(lease), Event::Finished);
         sequence.end(events.chain([last]));

@@ -5,7 +5,9 @@
 
 mod active;
 
-use hearth_kvstore::{BLOCK_TOKENS, Chain, KeyRoot, Tier, Token};
+use std::sync::Arc;
+
+use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Tier, Token};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 pub use self::active::Active;
@@ -16,6 +18,7 @@ use crate::{
     request::{Event, Finish, Request, Stage, Usage},
     runner::Draw,
     sampler::Sampling,
+    store::{Found, Store},
 };
 
 pub struct Sequence {
@@ -28,6 +31,8 @@ pub struct Sequence {
     /// The reply ends when there are this many tokens in all.
     last_length: usize,
     origin: Chain,
+    /// Of some leading whole blocks.
+    ids: Arc<[BlockId]>,
     /// Has room for every event, so a slow reader never holds up the batch.
     events: Sender<Event>,
     /// Taken when it has been reported.
@@ -60,7 +65,8 @@ impl Sequence {
             guide: request.grammar.map(Guide::new),
             reply_start: prompt_tokens.saturating_sub(request.generated_tokens),
             last_length: prompt_tokens + request.max_tokens,
-            origin: Chain::new(root, request.scope).knowing(request.keys),
+            origin: Chain::new(root, request.scope),
+            ids: request.ids,
             events,
             usage: Some(Usage { prompt_tokens, ..Usage::default() }),
             progress: matches!(stage, Stage::Prefill).then_some(0),
@@ -91,10 +97,26 @@ impl Sequence {
         self.tokens.len().div_ceil(BLOCK_TOKENS)
     }
 
-    /// The tokens that a cache may supply, and where they start. The last token is not among them,
-    /// since computing it gives the logits for the next.
-    pub fn cacheable(&self) -> (&Chain, &[Token]) {
-        (&self.origin, &self.tokens[..self.tokens.len() - 1])
+    /// The tokens that a cache may supply. The last token is not among them, since computing it gives
+    /// the logits for the next.
+    fn cacheable(&self) -> &[Token] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// The ids that it came with, of blocks that a cache may supply.
+    pub fn cacheable_ids(&self) -> &[BlockId] {
+        &self.ids[..self.ids.len().min(self.cacheable().len() / BLOCK_TOKENS)]
+    }
+
+    /// Pins the longest prefix that is in `store`. Nothing is hashed as far as its ids are known.
+    pub fn find<S: Store>(&self, store: &S) -> Vec<Found<S::Sealed>> {
+        let (known, mut chain) = (store.pin_leading(self.cacheable_ids()), self.origin.clone());
+        if let Some(last) = known.last() {
+            chain.skip(known.len(), S::id(last));
+        }
+        let rest = store.find(&chain, &self.cacheable()[known.len() * BLOCK_TOKENS..]);
+        let whole = |block| Found { block, tokens: BLOCK_TOKENS, tier: S::TIER };
+        known.into_iter().map(whole).chain(rest).collect()
     }
 
     /// Counts it as waiting, with this many tokens thought to be cached.

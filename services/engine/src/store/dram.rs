@@ -45,6 +45,14 @@ impl Store for Pool {
         block.id()
     }
 
+    fn pin_leading(&self, ids: &[BlockId]) -> Vec<Pinned> {
+        self.pin_leading(ids)
+    }
+
+    fn release(&self, blocks: Vec<Pinned>) {
+        self.release(blocks);
+    }
+
     fn find(&self, chain: &Chain, tokens: &[Token]) -> Vec<Found<Pinned>> {
         found(self.lookup_resident(chain, tokens))
     }

@@ -49,6 +49,10 @@ impl Store for Hbm {
         blocks.iter().for_each(Pinned::write_through);
     }
 
+    fn pin_leading(&self, ids: &[BlockId]) -> Vec<Pinned> {
+        self.pin_leading(ids)
+    }
+
     fn find(&self, chain: &Chain, tokens: &[Token]) -> Vec<Found<Pinned>> {
         found(self.lookup_resident(chain, tokens))
     }

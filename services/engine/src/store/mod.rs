@@ -52,6 +52,14 @@ pub trait Store: Clone + Send + Sync + 'static {
     /// Tells the tiers below that a sequence has used these blocks.
     fn note_use(_blocks: &[Self::Sealed]) {}
 
+    /// The leading run of `ids` that is in this tier. It never waits.
+    fn pin_leading(&self, ids: &[BlockId]) -> Vec<Self::Sealed>;
+
+    /// Drops a sequence's blocks.
+    fn release(&self, blocks: Vec<Self::Sealed>) {
+        drop(blocks);
+    }
+
     /// The longest prefix of `tokens` that is in this tier. It never waits.
     fn find(&self, chain: &Chain, tokens: &[Token]) -> Vec<Found<Self::Sealed>>;
 

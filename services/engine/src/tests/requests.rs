@@ -22,7 +22,7 @@ pub fn request(prompt: &[Token], max_tokens: usize) -> Request {
         sampling,
         max_tokens,
         stop_tokens: Vec::new(),
-        keys: [].into(),
+        ids: [].into(),
         continuing: false,
         generated_tokens: 0,
         grammar: None,

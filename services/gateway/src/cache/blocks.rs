@@ -1,5 +1,7 @@
 //! The ids of a prompt's whole blocks, kept so that the next turn hashes only its new ones.
 
+use std::sync::Arc;
+
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Scope, Token};
 
 #[derive(Clone, Debug)]
@@ -19,10 +21,17 @@ impl BlockIds {
         self.ids.extend(self.end().block_ids(tokens));
     }
 
-    /// Those that lie within the first `tokens`.
-    pub fn within(&self, tokens: usize) -> Self {
-        let ids = self.ids[..self.ids.len().min(tokens / BLOCK_TOKENS)].to_vec();
+    /// Those that lie within the first `tokens`, with room for the blocks of `room_tokens`.
+    pub fn within(&self, tokens: usize, room_tokens: usize) -> Self {
+        let kept = &self.ids[..self.ids.len().min(tokens / BLOCK_TOKENS)];
+        let mut ids = Vec::with_capacity(kept.len().max(room_tokens / BLOCK_TOKENS));
+        ids.extend_from_slice(kept);
         Self { root: self.root, scope: self.scope.clone(), ids }
+    }
+
+    /// As [`within`](Self::within), but with no copy if that is all of them.
+    pub fn shared_within(self: &Arc<Self>, tokens: usize) -> Arc<Self> {
+        if self.tokens() <= tokens { Arc::clone(self) } else { Arc::new(self.within(tokens, 0)) }
     }
 
     /// How many tokens the blocks hold.
@@ -52,7 +61,7 @@ mod tests {
             let root = KeyRoot::from_bytes([0; 32]);
             let mut known = BlockIds::new(root, scope.clone());
             known.extend(&tokens);
-            let mut blocks = known.within(kept);
+            let mut blocks = known.within(kept, 0);
             blocks.extend(&tokens[blocks.tokens()..]);
             prop_assert_eq!(blocks.ids, Chain::new(root, scope).block_ids(&tokens));
         }

@@ -17,6 +17,7 @@ mod memory;
 mod recall;
 mod setup;
 mod shelf;
+mod tokens;
 mod visit;
 
 pub use self::{
@@ -28,5 +29,6 @@ pub use self::{
     memory::Memory,
     recall::{Earlier, Recall},
     shelf::{Key, Shelf},
+    tokens::Tokens,
     visit::Visit,
 };

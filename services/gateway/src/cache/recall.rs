@@ -14,7 +14,7 @@ use hearth_context::{
 };
 
 use super::{
-    BlockIds, Memory, ResponseId,
+    BlockIds, Memory, ResponseId, Tokens,
     memory::{Link, Rendered},
     setup::{Offer, Setup},
     shelf::Key,
@@ -92,11 +92,15 @@ impl Recall {
         &self.rendered.prompt
     }
 
+    pub fn tokens(&self) -> Tokens {
+        Tokens { rendered: Arc::clone(&self.rendered), added: Vec::new() }
+    }
+
     /// The block ids that need not be derived again.
     pub fn known_blocks(&self) -> Option<Arc<BlockIds>> {
         self.rendered.blocks.get().cloned().or_else(|| {
             let (base, kept_tokens) = self.base.as_ref()?;
-            Some(Arc::new(base.blocks.get()?.within(*kept_tokens)))
+            Some(Arc::new(base.blocks.get()?.within(*kept_tokens, self.prompt().tokens.len())))
         })
     }
 }
@@ -291,9 +295,7 @@ impl Search<'_> {
         let Some(extension) = self.renderer.extend(&base.prompt.seam, new)? else {
             return Ok(None);
         };
-        let (kept_tokens, mut prompt) = (extension.keep, base.prompt.clone());
-        prompt.tokens.reserve_exact(extension.tokens.len());
-        prompt.apply(extension);
+        let (kept_tokens, prompt) = (extension.keep, base.prompt.extended(&extension));
         let rendered = Arc::new(Rendered { prompt, blocks: OnceLock::new() });
         Ok(Some((rendered, Some((base, kept_tokens)))))
     }

@@ -208,9 +208,9 @@ impl Visit {
         }
         let Recall { rendered, base, found, .. } = &self.recall;
         let prompt_tokens = rendered.prompt.tokens.len();
-        rendered.blocks.get_or_init(|| Arc::new(blocks.within(prompt_tokens)));
+        rendered.blocks.get_or_init(|| blocks.shared_within(prompt_tokens));
         if let Some((base, kept_tokens)) = base {
-            base.blocks.get_or_init(|| Arc::new(blocks.within(*kept_tokens)));
+            base.blocks.get_or_init(|| blocks.shared_within(*kept_tokens));
         }
         self.memory.keep_prompt(turn.prompt_key, rendered);
         if let Some(found) = found {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hearth_context::Digest;
+use hearth_kvstore::BlockId;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Names a conversation by what all of its turns begin with.
@@ -16,9 +17,9 @@ impl Affinity {
         Self(opening.into_iter().fold(xxh3_64_with_seed(tenant.as_bytes(), 0), chain))
     }
 
-    /// The same for all prompts that share any block, given their block ids end to end.
-    pub fn of_first_block(block_ids: &[u8]) -> Option<Self> {
-        block_ids.first_chunk().map(|&bytes| Self(u64::from_le_bytes(bytes)))
+    /// The same for all prompts that share any block.
+    pub fn of_first_block(id: &BlockId) -> Self {
+        Self(u64::from_le_bytes(id.as_bytes().as_chunks().0[0]))
     }
 
     /// The conversation prefers the member with the highest.

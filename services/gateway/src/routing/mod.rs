@@ -16,7 +16,7 @@ use hearth_cluster::{ClusterView, Member, Peers, ServedModel};
 use hearth_kvstore::KeyRoot;
 use hearth_proto::v1;
 
-pub use self::affinity::Affinity;
+pub use self::{affinity::Affinity, schedulers::Abridgeable};
 use self::{affinity::Homes, schedulers::Schedulers, suspects::Suspects};
 use crate::{error::Error, metrics::Metrics};
 
@@ -97,11 +97,12 @@ impl Router {
     pub async fn place(
         &self,
         mut request: v1::PlaceRequest,
+        chain: Abridgeable<'_>,
         affinity: Affinity,
         candidate: Candidate,
     ) -> Result<v1::PlaceResponse, Error> {
         request.avoid.extend(self.suspects.addresses());
-        let placed = self.schedulers.place(&request, affinity).await?;
+        let placed = self.schedulers.place(&request, chain, affinity).await?;
         let placed = placed.filter(|placed| !request.avoid.contains(&placed.decode_address));
         self.metrics.count_placement(if placed.is_some() { "scheduler" } else { "gateway" });
         let decode_address = candidate.address;

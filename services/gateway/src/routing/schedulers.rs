@@ -5,7 +5,11 @@
 use std::{cmp::Reverse, time::Duration};
 
 use hearth_cluster::{PeerChannel, Peers};
-use hearth_proto::v1::{self, placement_service_client::PlacementServiceClient};
+use hearth_kvstore::BlockId;
+use hearth_proto::{
+    abridge, abridged,
+    v1::{self, placement_service_client::PlacementServiceClient},
+};
 use tokio::sync::watch;
 use tonic::{Code, Response, Status};
 
@@ -16,6 +20,13 @@ use crate::error::{Error, is_broken_connection};
 const PLACE_DEADLINE: Duration = Duration::from_secs(1);
 /// For this the scheduler has to ask every worker.
 const USAGE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A prompt's block ids, and how many leading ones a scheduler has probably seen.
+#[derive(Clone, Copy)]
+pub struct Abridgeable<'a> {
+    pub ids: &'a [BlockId],
+    pub seen_blocks: usize,
+}
 
 pub struct Schedulers {
     addresses: watch::Receiver<Vec<String>>,
@@ -32,13 +43,18 @@ impl Schedulers {
     pub async fn place(
         &self,
         request: &v1::PlaceRequest,
+        chain: Abridgeable<'_>,
         affinity: Affinity,
     ) -> Result<Option<v1::PlaceResponse>, Error> {
-        let place = |mut client: PlacementServiceClient<_>| {
-            let request = request.clone();
-            async move { client.place(request).await }
+        let place = |client: PlacementServiceClient<PeerChannel>| {
+            abridged(chain.seen_blocks, move |skipped| {
+                let (mut client, (after, block_ids)) =
+                    (client.clone(), abridge(chain.ids, skipped));
+                let request = v1::PlaceRequest { after, block_ids, ..request.clone() };
+                async move { client.place(request).await }
+            })
         };
-        let affinity = Affinity::of_first_block(&request.block_ids).unwrap_or(affinity);
+        let affinity = chain.ids.first().map_or(affinity, Affinity::of_first_block);
         match self.ask(affinity, PLACE_DEADLINE, place).await {
             Ok(placed) => Ok(Some(placed)),
             Err(status) if status.code() == Code::ResourceExhausted => {

@@ -9,7 +9,8 @@ use std::{
 };
 
 use futures::{Stream, stream};
-use hearth_kvstore::{KeyRoot, Scope, Token};
+use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, Scope};
+use hearth_proto::abridged;
 use hearth_proto::v1::{
     self, FinishReason, decode_response::Event, decode_service_client::DecodeServiceClient,
 };
@@ -22,10 +23,10 @@ use super::{
 };
 use crate::{
     blocking,
-    cache::BlockIds,
+    cache::{BlockIds, Tokens},
     error::{Error, is_broken_connection},
     lifecycle::{Facts, Placed, Report},
-    routing::{Affinity, Candidate, Needs},
+    routing::{Abridgeable, Affinity, Candidate, Needs},
 };
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
@@ -47,7 +48,9 @@ pub struct Dispatch {
     pipeline: Arc<Pipeline>,
     work: Work,
     /// The prompt, and then the reply so far.
-    tokens: Vec<Token>,
+    tokens: Tokens,
+    /// How many leading blocks an earlier turn has sent, and so need not be sent again.
+    seen_blocks: usize,
     generated: u32,
     has_usage: bool,
     /// The root of the first worker that accepted the turn.
@@ -65,12 +68,13 @@ struct Attempt {
 }
 
 impl Dispatch {
-    pub fn new(pipeline: Arc<Pipeline>, work: Work, tokens: Vec<Token>) -> Self {
+    pub fn new(pipeline: Arc<Pipeline>, work: Work, tokens: Tokens) -> Self {
         let retry = Retry::default();
         Self {
             pipeline,
             work,
             tokens,
+            seen_blocks: 0,
             generated: 0,
             has_usage: false,
             key_root: None,
@@ -125,7 +129,7 @@ impl Dispatch {
             // A later worker's prompt is not the client's.
             Event::Prompt(_) => return !std::mem::replace(&mut self.has_usage, true),
             Event::Token(sampled) => {
-                self.tokens.push(sampled.token);
+                self.tokens.added.push(sampled.token);
                 self.generated += 1;
                 self.retry.progressed();
             }
@@ -136,7 +140,7 @@ impl Dispatch {
 
     /// How the reply ends, if its last token has come already.
     fn ending(&self) -> Option<FinishReason> {
-        let last = self.tokens.last().filter(|_| self.generated > 0)?;
+        let last = self.tokens.added.last().filter(|_| self.generated > 0)?;
         if self.pipeline.renderer.stop_tokens().contains(last) {
             return Some(FinishReason::Stop);
         }
@@ -173,9 +177,9 @@ impl Dispatch {
             let key_root = candidate.key_root;
             let blocks = self.derive_blocks(key_root).await?;
             let (address, request) = self.place(candidate, &blocks).await?;
-            let placed = Placed::new(Arc::clone(&blocks), &address, &request);
-            self.trace.set_placement(&address, &request, blocks);
-            match self.call(&address, request).await {
+            let placed = Placed::new(Arc::clone(&blocks), self.tokens.len(), &address, &request);
+            self.trace.set_placement(&address, &request, Arc::clone(&blocks));
+            match self.call(&address, &request, &blocks).await {
                 Ok(events) => {
                     self.key_root.get_or_insert(key_root);
                     self.report = Some(self.pipeline.lifecycle.begin(placed, self.work.facts));
@@ -192,7 +196,8 @@ impl Dispatch {
         let known = known.filter(|known| known.root == root && known.scope == self.work.scope);
         let mut blocks = known
             .map_or_else(|| BlockIds::new(root, self.work.scope.clone()), Arc::unwrap_or_clone);
-        let rest = self.tokens[blocks.tokens()..].to_vec();
+        self.seen_blocks = blocks.ids.len();
+        let rest = self.tokens.copy_from(blocks.tokens());
         let blocks = blocking::run_if_large(size_of_val(rest.as_slice()), move || {
             blocks.extend(&rest);
             Ok(Arc::new(blocks))
@@ -200,7 +205,7 @@ impl Dispatch {
         Ok(Arc::clone(self.work.known_blocks.insert(blocks.await?)))
     }
 
-    /// The decode worker's address, and what to send it.
+    /// The decode worker's address, and what to send it with the prompt.
     async fn place(
         &self,
         candidate: Candidate,
@@ -211,22 +216,21 @@ impl Dispatch {
         let room_tokens = (candidate.window_tokens - self.tokens.len()) as u32;
         let max_tokens = (self.work.max_tokens - self.generated).min(room_tokens);
         let attempt_id = uuid::Uuid::new_v4().to_string();
-        let prompt =
-            v1::Prompt::with_ids(key_root, &blocks.scope, self.tokens.clone(), &blocks.ids);
 
         let request = v1::PlaceRequest {
-            block_ids: prompt.block_ids.clone(),
             prompt_tokens,
             key_root: key_root.as_bytes().to_vec(),
-            tenant: prompt.tenant.clone(),
+            tenant: blocks.scope.tenant.clone(),
             attempt_id: attempt_id.clone(),
             max_tokens,
             continuing,
             resuming: self.retry.is_resuming(),
             avoid: self.retry.avoid().to_vec(),
+            ..Default::default()
         };
+        let chain = Abridgeable { ids: &blocks.ids, seen_blocks: self.seen_blocks };
         let v1::PlaceResponse { decode_address, prefill_address, holders, .. } =
-            self.pipeline.router.place(request, affinity, candidate).await?;
+            self.pipeline.router.place(request, chain, affinity, candidate).await?;
         tracing::debug!(
             attempt_id,
             prompt_tokens,
@@ -236,7 +240,7 @@ impl Dispatch {
         );
         let job = v1::Job {
             attempt_id,
-            prompt: Some(prompt),
+            prompt: None,
             sampling: Some(sampling),
             max_tokens,
             stop_tokens: self.pipeline.renderer.stop_tokens().to_vec(),
@@ -251,10 +255,18 @@ impl Dispatch {
     async fn call(
         &self,
         address: &str,
-        request: v1::DecodeRequest,
+        request: &v1::DecodeRequest,
+        BlockIds { root, scope, ids }: &BlockIds,
     ) -> Result<Streaming<v1::DecodeResponse>, Status> {
-        let mut worker = DecodeServiceClient::new(self.pipeline.peers.channel(address)?);
-        Ok(worker.decode(request).await?.into_inner())
+        let worker = DecodeServiceClient::new(self.pipeline.peers.channel(address)?);
+        let events = abridged(self.seen_blocks, |skipped| {
+            let (mut worker, mut request) = (worker.clone(), request.clone());
+            let rest = self.tokens.copy_from(skipped * BLOCK_TOKENS);
+            request.job.get_or_insert_default().prompt =
+                Some(v1::Prompt::without(skipped, *root, scope, ids, rest));
+            async move { worker.decode(request).await }
+        });
+        Ok(events.await?.into_inner())
     }
 }
 
@@ -262,7 +274,7 @@ impl Dispatch {
 impl Drop for Dispatch {
     fn drop(&mut self) {
         if let Some(report) = self.report.take() {
-            report.end(std::mem::take(&mut self.tokens), self.trace.ending());
+            report.end(self.tokens.clone(), self.trace.ending());
         }
     }
 }

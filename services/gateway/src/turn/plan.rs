@@ -4,14 +4,14 @@
 use std::sync::{Arc, OnceLock};
 
 use hearth_context::{ReplyRules, Tool, topology::Sharing};
-use hearth_kvstore::{Scope, Token};
+use hearth_kvstore::Scope;
 
 use super::{
     CacheScope, Input, Options, OutputFormat, Pipeline, ResponseId, TurnRequest, dispatch::Work,
     limits, reply::Reply,
 };
 use crate::{
-    cache::{Recall, Visit},
+    cache::{Recall, Tokens, Visit},
     error::Error,
     lifecycle::Facts,
 };
@@ -22,7 +22,7 @@ const LONGEST_TOKEN_BYTES: usize = 256;
 pub struct Plan {
     pub visit: Visit,
     pub work: Work,
-    pub tokens: Vec<Token>,
+    pub tokens: Tokens,
     pub reply: Reply,
 }
 
@@ -58,9 +58,9 @@ impl Plan {
         let facts = Facts::new(&tenant, &caching, input.messages());
         let is_stored = caching.owned_session().is_some();
         let recall = Recall::new(memory, renderer, &tenant, input, is_stored)?;
-        let mut tokens = recall.prompt().tokens.clone();
+        let mut tokens = recall.tokens();
         if let Some(text) = &options.prefill {
-            renderer.prefill(&mut tokens, text).map_err(invalid)?;
+            renderer.prefill(&mut tokens.added, text).map_err(invalid)?;
         }
         fit(tokens.len())?;
 

@@ -92,7 +92,7 @@ async fn the_scheduler_hears_everything_and_is_obeyed() {
             max_tokens: WINDOW_TOKENS as u32 - prompt_tokens,
             continuing,
             resuming: false,
-            avoid: Vec::new(),
+            ..Default::default()
         };
         assert_eq!(rig.scheduler.asked.lock().pop(), Some(expected));
         call.finish();
@@ -132,4 +132,31 @@ async fn a_session_keeps_its_own_tokens_when_another_root_takes_over() {
     assert_eq!(prompt.tokens[2], AB_TOKEN);
     let root = KeyRoot::from_bytes([1; 32]);
     assert_eq!(prompt, v1::Prompt::new(root, &prompt.scope(), prompt.tokens.clone()));
+}
+
+#[tokio::test]
+async fn a_worker_is_sent_the_history_only_if_it_has_not_seen_it() {
+    let mut rig = Rig::start_on(tempfile::TempDir::new().unwrap(), 10_000).await;
+    let session = v1::CreateSessionRequest { session_id: "s".into(), ..Default::default() };
+    rig.client.create_session(session).await.unwrap();
+    let sent = async |rig: &mut Rig, turn_id, text: &str| {
+        let events = send(rig, turn(turn_id, text)).await;
+        let call = rig.next_call().await;
+        let (prompt, sent_tokens) = (call.prompt().clone(), call.sent_tokens);
+        let root = KeyRoot::from_bytes([0; 32]);
+        assert!(prompt == v1::Prompt::new(root, &prompt.scope(), prompt.tokens.clone()));
+        call.report_usage(0);
+        call.write("x");
+        call.finish();
+        read_to_end(events).await.unwrap();
+        let placed_blocks = rig.scheduler.asked.lock().pop().unwrap().block_ids.len() / 32;
+        (prompt.tokens.len(), sent_tokens, placed_blocks)
+    };
+    assert_eq!(sent(&mut rig, "1", &"q".repeat(4199)).await, (4200, 4200, 131));
+    assert_eq!(sent(&mut rig, "2", "r").await, (4204, 108, 3));
+
+    rig.members.send_modify(|members| members[0].draining = true);
+    rig.add_worker(0).await;
+    assert_eq!(sent(&mut rig, "3", "s").await, (4208, 4208, 3));
+    assert_eq!(sent(&mut rig, "4", "t").await, (4212, 116, 3));
 }

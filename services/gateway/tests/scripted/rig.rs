@@ -86,7 +86,11 @@ impl Rig {
     /// Returns the address of a new worker, each byte of whose key root is `root`.
     pub async fn add_worker(&self, root: u8) -> String {
         let (listener, address) = listen().await;
-        let worker = Worker { address: address.clone(), calls: self.call_sender.clone() };
+        let worker = Worker {
+            address: address.clone(),
+            calls: self.call_sender.clone(),
+            passages: Default::default(),
+        };
         let routes = Routes::new(DecodeServiceServer::new(worker));
         tokio::spawn(serve_grpc(listener, routes, None, CancellationToken::new()));
         let key_root = KeyRoot::from_bytes([root; 32]);

@@ -7,6 +7,7 @@ use hearth_proto::v1::{
     self, decode_response::Event, decode_service_server::DecodeService,
     placement_service_server::PlacementService,
 };
+use hearth_proto::{Passages, encode_ids};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tonic::{Request, Response, Status};
@@ -14,6 +15,7 @@ use tonic::{Request, Response, Status};
 pub struct Worker {
     pub address: String,
     pub calls: mpsc::Sender<Call>,
+    pub passages: Passages,
 }
 
 #[derive(Clone, Default)]
@@ -26,7 +28,9 @@ pub struct Scheduler {
 /// One `Decode` call. Dropping it ends the stream.
 pub struct Call {
     pub address: String,
+    /// With its whole prompt, of which this many tokens were sent.
     pub job: v1::Job,
+    pub sent_tokens: usize,
     events: mpsc::Sender<Result<Event, Status>>,
 }
 
@@ -80,8 +84,15 @@ impl DecodeService for Worker {
         request: Request<v1::DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let (events, mut receiver) = mpsc::channel(256);
-        let job = request.into_inner().job.unwrap();
-        self.calls.try_send(Call { address: self.address.clone(), job, events }).unwrap();
+        let mut job = request.into_inner().job.unwrap();
+        let prompt = job.prompt.as_mut().unwrap();
+        let whole = self.passages.restore(&prompt.after, &prompt.block_ids, &prompt.tokens)?;
+        self.passages.keep(&whole);
+        (prompt.after, prompt.block_ids) = (Vec::new(), encode_ids(&whole.ids));
+        let sent_tokens = std::mem::replace(&mut prompt.tokens, whole.tokens).len();
+        self.calls
+            .try_send(Call { address: self.address.clone(), job, sent_tokens, events })
+            .unwrap();
         let responses = stream::poll_fn(move |context| receiver.poll_recv(context))
             .map(|event| Ok(v1::DecodeResponse { event: Some(event?) }));
         Ok(Response::new(responses.boxed()))

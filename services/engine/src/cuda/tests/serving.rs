@@ -21,7 +21,7 @@ fn ask(engine: &Engine, prompt: &[u32], max_tokens: usize) -> (Usage, Vec<Sample
         sampling: Sampling { top_logprobs: Some(engine.spec().vocabulary), ..Sampling::GREEDY },
         max_tokens,
         stop_tokens: Vec::new(),
-        keys: [].into(),
+        ids: [].into(),
         continuing: false,
         generated_tokens: 0,
         grammar: None,
