@@ -1,5 +1,10 @@
 //! The cache contract over HTTP: what is kept, what is shared, and why a turn missed.
 
+use futures::TryStreamExt;
+use hearth_proto::v1::{
+    self, send_turn_response::Event, session_service_client::SessionServiceClient,
+    session_settings::Scope,
+};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -209,4 +214,41 @@ async fn a_lost_worker_is_named() {
     first.kill().await;
     agent.say(&gateway, "Go on.").await;
     assert_eq!(last_miss(&gateway, &agent).await, "worker_lost");
+}
+
+#[tokio::test]
+async fn a_session_with_no_scope_reads_nothing_and_leaves_nothing_to_read() {
+    let site = Site::shared().await;
+    let server = site.up(&SIM).await;
+    let mut client =
+        SessionServiceClient::connect(format!("http://{}", server.grpc)).await.unwrap();
+    let mut reads = async |session_id: &str, scope: Scope| {
+        let session = v1::CreateSessionRequest {
+            session_id: session_id.into(),
+            system_prompt: " one".repeat(3000),
+            settings: Some(v1::SessionSettings { scope: scope.into(), ..Default::default() }),
+            ..Default::default()
+        };
+        client.create_session(session).await.unwrap();
+        let mut reads = Vec::new();
+        for turn_id in ["1", "2"] {
+            let (role, text) = (v1::Role::User.into(), "Go on.".into());
+            let turn = v1::SendTurnRequest {
+                session_id: session_id.into(),
+                turn_id: turn_id.into(),
+                messages: vec![v1::ChatMessage { role, text, ..Default::default() }],
+                ..Default::default()
+            };
+            let events = client.send_turn(turn).await.unwrap().into_inner();
+            let last = events.try_collect::<Vec<_>>().await.unwrap().pop().unwrap();
+            let Some(Event::Result(result)) = last.event else { panic!("{last:?}") };
+            assert_eq!(result.cache_miss, None);
+            reads.push(result.usage.unwrap().cached_tokens / 1000);
+        }
+        reads
+    };
+    assert_eq!(reads("first", Scope::None).await, [0, 0]);
+    assert_eq!(reads("cached", Scope::Tenant).await, [0, 3]);
+    assert_eq!(reads("last", Scope::None).await, [0, 0]);
+    server.kill().await;
 }

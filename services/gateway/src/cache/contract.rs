@@ -7,7 +7,7 @@ use hearth_proto::v1;
 
 use crate::error::Error;
 
-const MAX_BREAKPOINTS: usize = 4;
+pub const MAX_BREAKPOINTS: usize = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Caching {
@@ -28,6 +28,8 @@ pub struct Caching {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Breakpoint {
     pub after: Place,
+    /// It stands within that message, before this much of its text.
+    pub before_bytes: usize,
     pub ttl: Ttl,
 }
 
@@ -99,6 +101,12 @@ impl Caching {
     }
 }
 
+impl Breakpoint {
+    pub fn new(after: Place, ttl: Ttl) -> Self {
+        Self { after, before_bytes: 0, ttl }
+    }
+}
+
 impl Ttl {
     pub fn duration(self) -> Duration {
         match self {
@@ -167,7 +175,7 @@ mod tests {
             (&[FiveMinutes], Some(OneHour), Some("must not come after")),
         ];
         for (ttls, automatic, refusal) in cases {
-            let breakpoints = ttls.iter().map(|&ttl| Breakpoint { after: Place::Tools, ttl });
+            let breakpoints = ttls.iter().map(|&ttl| Breakpoint::new(Place::Tools, ttl));
             let caching =
                 Caching { breakpoints: breakpoints.collect(), automatic, ..Caching::default() };
             match (caching.check(), refusal) {

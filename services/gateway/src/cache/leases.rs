@@ -1,9 +1,9 @@
 //! How far into a prompt each TTL reaches, and what that makes of the turn's usage.
 
-use hearth_context::Prompt;
+use hearth_context::{Prompt, Renderer};
 use hearth_proto::v1;
 
-use super::{CacheScope, Caching, Ttl};
+use super::{Breakpoint, CacheScope, Caching, Ttl};
 
 /// Each is the length of a prefix.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,9 +13,9 @@ pub struct Leases {
 }
 
 impl Leases {
-    pub fn asked(caching: &Caching, prompt: &Prompt) -> Self {
+    pub fn asked(caching: &Caching, prompt: &Prompt, renderer: &Renderer) -> Self {
         let explicit = caching.breakpoints.iter();
-        let ends = explicit.filter_map(|mark| Some((prompt.end_of(mark.after)?, mark.ttl)));
+        let ends = explicit.filter_map(|mark| Some((offset(mark, prompt, renderer)?, mark.ttl)));
         let ends = ends.chain(caching.automatic.map(|ttl| (prompt.tokens.len(), ttl)));
         let mut leases = Self::default();
         for (end, ttl) in ends.filter(|_| caching.scope != CacheScope::None) {
@@ -57,6 +57,18 @@ impl Leases {
         };
         *end = tokens.max(*end);
     }
+}
+
+/// Where a breakpoint is. Within a message it comes out late by what the template writes around the
+/// blocks after it, which is a few tokens for each.
+fn offset(mark: &Breakpoint, prompt: &Prompt, renderer: &Renderer) -> Option<usize> {
+    let end = prompt.end_of(mark.after)?;
+    let mut bytes = 0;
+    let later_tokens = prompt.tokens[..end].iter().rev().take_while(|&&token| {
+        bytes += renderer.token_bytes(token).len().max(1);
+        bytes <= mark.before_bytes
+    });
+    Some(end - later_tokens.count())
 }
 
 #[cfg(test)]

@@ -22,7 +22,9 @@ mod visit;
 
 pub use self::{
     blocks::BlockIds,
-    contract::{Breakpoint, CacheScope, Caching, Diagnosis, ResponseId, SessionName, Ttl},
+    contract::{
+        Breakpoint, CacheScope, Caching, Diagnosis, MAX_BREAKPOINTS, ResponseId, SessionName, Ttl,
+    },
     inquiry::{Inquirer, Route},
     leases::Leases,
     ledger::{Ledger, Prices},

@@ -54,7 +54,7 @@ impl Visit {
         let prompt = self.recall.prompt();
         let outline = Outline::new(prompt, Arc::clone(&self.recall.section_names), blocks);
         let previous = self.previous(&outline);
-        let mut leases = Leases::asked(&self.caching, prompt);
+        let mut leases = Leases::asked(&self.caching, prompt, &self.renderer);
         leases.split_writes(&mut usage);
         if let Some(previous) = &previous {
             leases.renew(previous.leases, usage.cached_tokens);

@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod breaks;
 mod campaign;
 mod failover;
 mod http;

@@ -27,6 +27,8 @@ pub const WINDOW_TOKENS: usize = 100;
 /// Spells "ab", which the tokenizer would write as two tokens.
 pub const AB_TOKEN: u32 = 256;
 pub const END_TOKEN: u32 = 257;
+/// Ends each message with `;`.
+pub const TEMPLATE: &str = "{% for m in messages %}{{ m.content }};{% endfor %}";
 
 pub struct Rig {
     pub url: String,
@@ -46,6 +48,10 @@ impl Rig {
     }
 
     pub async fn start_on(sessions_dir: TempDir, window_tokens: usize) -> Self {
+        Self::start_with(sessions_dir, window_tokens, TEMPLATE).await
+    }
+
+    pub async fn start_with(sessions_dir: TempDir, window_tokens: usize, template: &str) -> Self {
         let (call_sender, calls) = mpsc::channel(16);
         let (listener, address) = listen().await;
         let scheduler = Scheduler::default();
@@ -56,7 +62,7 @@ impl Rig {
 
         let gateway = Gateway::open(Config {
             model: "bytes".to_owned(),
-            renderer: Arc::new(renderer()),
+            renderer: Arc::new(renderer(template)),
             sessions_dir: sessions_dir.path().to_owned(),
             tenants: Tenants::default(),
             view: ClusterView { workers, schedulers },
@@ -120,8 +126,7 @@ async fn listen() -> (TcpListener, String) {
     (listener, address)
 }
 
-/// Its template ends each message with `;`.
-fn renderer() -> Renderer {
+fn renderer(template: &str) -> Renderer {
     let mut stand_ins = '\u{100}'..;
     let mut vocabulary = Map::new();
     for byte in 0..=u8::MAX {
@@ -144,7 +149,7 @@ fn renderer() -> Renderer {
     Renderer::new(&ModelFiles {
         tokenizer_json: tokenizer.to_string(),
         tokenizer_config_json: "{}".to_owned(),
-        chat_template_jinja: Some("{% for m in messages %}{{ m.content }};{% endfor %}".to_owned()),
+        chat_template_jinja: Some(template.to_owned()),
         config_json: json!({ "eos_token_id": END_TOKEN }).to_string(),
         generation_config_json: None,
     })

@@ -9,7 +9,10 @@ use super::{
     tools::Toolbox,
     wire::{self, Block, CacheControl, ClearAt, required},
 };
-use crate::turn::{Breakpoint, Ttl};
+use crate::{
+    cache::MAX_BREAKPOINTS,
+    turn::{Breakpoint, Ttl, limits},
+};
 
 pub struct History {
     pub sections: Vec<Section>,
@@ -41,7 +44,13 @@ impl Marks {
 
     fn note(&mut self, marker: Option<CacheControl>, after: Place) {
         self.on_last_block = marker.map(CacheControl::ttl);
-        self.breakpoints.extend(self.on_last_block.map(|ttl| Breakpoint { after, ttl }));
+        self.breakpoints.extend(self.on_last_block.map(|ttl| Breakpoint::new(after, ttl)));
+    }
+
+    /// Notes more text in a message, which follows the markers that it has so far.
+    fn follow(&mut self, message: Place, bytes: usize) {
+        let earlier = self.breakpoints.iter_mut().rev().take(MAX_BREAKPOINTS);
+        earlier.filter(|mark| mark.after == message).for_each(|mark| mark.before_bytes += bytes);
     }
 }
 
@@ -155,6 +164,7 @@ impl History {
                 }
                 kind => return Err(unsupported(kind)),
             };
+            self.marks.follow(self.end(), text.len());
             self.marks.note(block.cache_control, self.end());
             if whole.is_empty() {
                 whole = text;
@@ -179,6 +189,13 @@ impl History {
 
     fn push(&mut self, role: Role, part: Part) {
         self.open(role);
+        let bytes = match &part {
+            Part::Text(text) => text.len(),
+            Part::Call(call) => limits::measure(&call.arguments, limits::MAX_DEPTH).unwrap_or(0),
+            // A template may drop the one, and the other's blocks have been noted.
+            Part::Thinking(_) | Part::Result(_) => 0,
+        };
+        self.marks.follow(self.end(), bytes);
         if let Some(last) = self.messages.last_mut() {
             last.parts.push(part);
         }
@@ -210,7 +227,7 @@ impl History {
         self.prefill = Some(last.text().into_owned()).filter(|text| !text.is_empty());
         let end = self.end();
         for mark in self.marks.breakpoints.iter_mut().filter(|mark| mark.after == place) {
-            mark.after = end;
+            *mark = Breakpoint::new(end, mark.ttl);
         }
         Ok(())
     }

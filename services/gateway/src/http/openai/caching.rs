@@ -60,7 +60,7 @@ impl CacheRequest {
         let key = key.map(|key| SessionName::Hint(key.chars().take(MAX_KEY_CHARS).collect()));
         let hinted = hints::caching(headers);
         Caching {
-            breakpoints: latest.map(|&after| Breakpoint { after, ttl: Ttl::OneHour }).collect(),
+            breakpoints: latest.map(|&after| Breakpoint::new(after, Ttl::OneHour)).collect(),
             automatic,
             // A header names one session, and a key may name many.
             session: hinted.session.or(key),
