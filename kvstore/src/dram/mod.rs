@@ -168,21 +168,23 @@ impl DramTier {
     }
 
     pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Arc<Block>> {
-        let resident = self.catalog.value_mut(id)?;
+        let handle = self.catalog.tree().find(id)?;
+        let resident = &mut self.catalog.tree_mut().value_mut(handle).value;
         resident.pins += 1;
         resident.in_use |= purpose == Purpose::Use;
         let (block, extent) = (resident.block.clone(), resident.extent);
         if resident.pins == 1 {
             self.guard(extent);
-            self.catalog.set_standing(id, Standing::Held);
+            self.catalog.tree_mut().set_standing(handle, Standing::Held);
         }
         Some(block)
     }
 
     /// Takes back what [`pin`](Self::pin) gave. Returns whether that ended a use of the block.
     pub fn unpin(&mut self, block: Arc<Block>) -> bool {
-        let id = block.key.id();
-        let resident = self.catalog.value_mut(&id).expect("a pinned block is never evicted");
+        let handle = self.catalog.tree().find(&block.key.id());
+        let handle = handle.expect("a pinned block is never evicted");
+        let resident = &mut self.catalog.tree_mut().value_mut(handle).value;
         resident.pins -= 1;
         if resident.pins > 0 {
             return false;
@@ -191,9 +193,9 @@ impl DramTier {
         let (extent, standing) = (resident.extent, resident.standing());
         self.unguard(extent);
         if used {
-            self.catalog.touch(&id);
+            self.catalog.tree_mut().touch(handle);
         }
-        self.catalog.set_standing(&id, standing);
+        self.catalog.tree_mut().set_standing(handle, standing);
         used
     }
 

@@ -1,7 +1,7 @@
 //! Finds the longest cached prefix of a sequence, to the exact token. What it finds is pinned.
 
 use super::{Pinned, Pool, disk::Disk, restore::Reach};
-use crate::{BLOCK_TOKENS, BlockId, BlockKey, Chain, Tier, Token, dram::Purpose};
+use crate::{BLOCK_TOKENS, BlockKey, Chain, Tier, Token, dram::Purpose};
 
 /// A tail on disk must beat the one in DRAM by this many tokens to be worth its read.
 const TOKENS_WORTH_A_READ: usize = 4;

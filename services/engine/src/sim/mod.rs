@@ -16,7 +16,7 @@ use std::{
 };
 
 use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, ModelIdentity, Token};
-use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed as hash};
 
 pub use self::config::SimConfig;
 use self::manner::Manner;
@@ -101,7 +101,9 @@ impl Sim {
         let length = span.positions().end;
         let (whole, rest) = (length / BLOCK_TOKENS, length % BLOCK_TOKENS);
         for index in read.blocks..whole {
-            *read = Read { blocks: index + 1, digest: hash(span.block(index), read.digest) };
+            // Each by itself, so that the next block's read need not wait for this one's hash.
+            let block = xxh3_64(span.block(index)).to_le_bytes();
+            *read = Read { blocks: index + 1, digest: hash(&block, read.digest) };
         }
         let mut digest = read.digest;
         if rest > 0 {

@@ -5,7 +5,7 @@ use hearth_proto::v1::{self, FinishReason};
 use tonic::{Code, Status};
 
 use crate::{
-    rig::{AB_TOKEN, END_TOKEN, WINDOW_TOKENS},
+    rig::{AB_TOKEN, END_TOKEN, Rig, WINDOW_TOKENS},
     sessions::{read_to_end, send, start, turn},
 };
 
