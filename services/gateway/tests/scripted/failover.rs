@@ -136,7 +136,10 @@ async fn a_session_keeps_its_own_tokens_when_another_root_takes_over() {
 
 #[tokio::test]
 async fn a_worker_is_sent_the_history_only_if_it_has_not_seen_it() {
-    let mut rig = Rig::start_on(tempfile::TempDir::new().unwrap(), 10_000).await;
+    // A control token leads into each reply, so a prompt can be extended there.
+    let template = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}\
+                    {% if add_generation_prompt %}<|turn|>{% endif %}";
+    let mut rig = Rig::start_with(tempfile::TempDir::new().unwrap(), 10_000, template).await;
     let session = v1::CreateSessionRequest { session_id: "s".into(), ..Default::default() };
     rig.client.create_session(session).await.unwrap();
     let sent = async |rig: &mut Rig, turn_id, text: &str| {
@@ -152,7 +155,7 @@ async fn a_worker_is_sent_the_history_only_if_it_has_not_seen_it() {
         let placed_blocks = rig.scheduler.asked.lock().pop().unwrap().block_ids.len() / 32;
         (prompt.tokens.len(), sent_tokens, placed_blocks)
     };
-    assert_eq!(sent(&mut rig, "1", &"q".repeat(4199)).await, (4200, 4200, 131));
+    assert_eq!(sent(&mut rig, "1", &"q".repeat(4198)).await, (4200, 4200, 131));
     assert_eq!(sent(&mut rig, "2", "r").await, (4204, 108, 3));
 
     rig.members.send_modify(|members| members[0].draining = true);

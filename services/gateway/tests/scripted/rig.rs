@@ -141,7 +141,10 @@ fn renderer(template: &str) -> Renderer {
     });
     let tokenizer = json!({
         "version": "1.0",
-        "added_tokens": [],
+        "added_tokens": [{
+            "id": END_TOKEN + 1, "content": "<|turn|>", "special": true, "normalized": false,
+            "single_word": false, "lstrip": false, "rstrip": false,
+        }],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": { "type": "BPE", "vocab": vocabulary, "merges": [] },
