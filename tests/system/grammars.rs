@@ -65,6 +65,7 @@ impl Model {
             stop_tokens: self.renderer.stop_tokens().to_vec(),
             ids: [].into(),
             continuing: false,
+            idle: false,
             generated_tokens: generated.len(),
             grammar: grammar.map(|grammar| self.renderer.matcher(&grammar, generated).unwrap()),
         }

@@ -67,6 +67,8 @@ pub struct ServedModel {
     pub key_root: KeyRoot,
     /// The most tokens in a prompt and its reply together.
     pub window_tokens: usize,
+    /// The most that its pool holds of one sequence, if it knows.
+    pub room_tokens: Option<usize>,
 }
 
 /// The workers that were last known to be alive, and each change to them. One that has died stays

@@ -21,6 +21,9 @@ use crate::{
 pub const MOST_RUNNING: usize = 256;
 /// The most new requests that wait. Ones that have begun are never turned away.
 const MOST_WAITING: usize = 1024;
+/// The most idle requests, and how many of them run at once: few, so that their steps are short.
+pub const MOST_IDLE: usize = 256;
+const MOST_RUNNING_IDLE: usize = 8;
 /// Each sequence is admitted with this much to spare, for the block that it copies its tail from.
 pub const SPARE_BLOCKS: usize = 1;
 /// A running session's turn overtakes the new sessions that arrived up to this long before it. Its
@@ -35,12 +38,14 @@ pub enum Lane {
     /// A later turn of a running session.
     Continuing,
     New,
+    /// Nobody waits for it. It is admitted only while the engine has no other kind.
+    Idle,
 }
 
 #[derive(Default)]
 pub struct Admission {
     /// One for each [`Lane`], in order of arrival.
-    lanes: [VecDeque<(Instant, Sequence)>; 3],
+    lanes: [VecDeque<(Instant, Sequence)>; 4],
 }
 
 impl Admission {
@@ -49,7 +54,7 @@ impl Admission {
     }
 
     pub fn is_full(&self) -> bool {
-        self.lanes.iter().map(VecDeque::len).sum::<usize>() >= MOST_WAITING
+        self.lanes[..Lane::Idle as usize].iter().map(VecDeque::len).sum::<usize>() >= MOST_WAITING
     }
 
     pub fn push(&mut self, sequence: Sequence, lane: Lane, now: Instant) {
@@ -62,10 +67,12 @@ impl Admission {
             lane.retain(|(_, sequence)| !sequence.is_abandoned());
         }
         let (running, reserved) = census.admitted();
-        if running >= MOST_RUNNING {
+        let lane = self.next_lane();
+        let must_yield = lane == Lane::Idle && (running >= MOST_RUNNING_IDLE || census.has_live());
+        if running >= MOST_RUNNING || must_yield {
             return None;
         }
-        let lane = &mut self.lanes[self.next_lane() as usize];
+        let lane = &mut self.lanes[lane as usize];
         let (_, head) = lane.front()?;
         // Pinning what is resident first keeps a prefix that others share from being counted twice.
         let resident = head.find(store);
@@ -86,7 +93,8 @@ impl Admission {
             [Some(_), ..] => Lane::Resuming,
             [_, Some(turn), Some(new)] if new + HEAD_START <= turn => Lane::New,
             [_, Some(_), _] => Lane::Continuing,
-            _ => Lane::New,
+            [_, _, Some(_)] => Lane::New,
+            _ => Lane::Idle,
         }
     }
 }

@@ -3,7 +3,8 @@
 //! Every decoding sequence advances in every step, riding on a chunk of one prompt. Prompts run
 //! one after another, since sharing a step would make all of them late, and the later ones can
 //! then adopt the blocks that they have in common with the earlier. If the store runs out, the
-//! newest sequence is preempted: its blocks become cache, and it waits to be restored.
+//! newest sequence is preempted: its blocks become cache, and it waits to be restored. Idle
+//! sequences take short steps, and all are preempted as soon as there is any other.
 
 use hearth_kvstore::BLOCK_TOKENS;
 
@@ -62,6 +63,16 @@ impl<S: Store> Batcher<S> {
         self.running.push(Running { active, serial: self.added, due, planned: 0 });
     }
 
+    pub fn has_idle(&self) -> bool {
+        self.running.iter().any(|entry| entry.active.sequence.idle)
+    }
+
+    /// Their blocks become cache.
+    pub fn preempt_idle(&mut self) -> Vec<Sequence> {
+        let idle = self.running.extract_if(.., |entry| entry.active.sequence.idle);
+        idle.map(|entry| entry.active.release()).collect()
+    }
+
     /// Runs one forward pass. If that is out of memory, it tries fewer prompt tokens and then fewer
     /// sequences.
     pub fn step(&mut self, runner: &mut impl Runner) -> Stepped {
@@ -69,7 +80,10 @@ impl<S: Store> Batcher<S> {
         abandoned.for_each(|entry| drop(entry.active.release()));
 
         let mut stepped = Stepped::default();
-        let mut chunk_tokens = self.spec.chunk_tokens;
+        let mut chunk_tokens = match self.has_idle() {
+            true => self.spec.short_step_tokens.max(BLOCK_TOKENS).min(self.spec.chunk_tokens),
+            false => self.spec.chunk_tokens,
+        };
         while !self.is_empty() && stepped.work.is_none() {
             let prompt_tokens = self.plan(chunk_tokens);
             if !self.make_room() {

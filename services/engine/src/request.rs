@@ -27,6 +27,8 @@ pub struct Request {
     pub stop_tokens: Vec<Token>,
     /// A later turn of a running session. It goes before new sessions when room is short.
     pub continuing: bool,
+    /// Nobody waits for it. It runs, and holds blocks, only while the engine has no other request.
+    pub idle: bool,
     /// How many of the prompt's last tokens are the reply's own, written on another worker.
     pub generated_tokens: usize,
     /// The grammar of the reply, standing after those tokens.

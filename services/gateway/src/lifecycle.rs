@@ -45,7 +45,7 @@ impl Facts {
         let is_result = |part: &Part| matches!(part, Part::Result(_));
         let last = messages.iter().rfind(|message| message.role != Role::System);
         Self {
-            session: caching.owned_session().map(|id| session_hash(tenant, id)),
+            session: caching.owned_session().map(|id| session_hash(tenant, id, caching.view.epoch)),
             hints: Some(caching.hints),
             follows_tool: last
                 .is_some_and(|last| last.role == Role::Tool || last.parts.iter().any(is_result)),
@@ -134,10 +134,11 @@ impl Lifecycle {
         Report(report)
     }
 
-    /// Tells every worker, as any may have served the session.
-    pub fn close(&self, key: &SessionKey) {
-        let request =
-            v1::ReleaseSessionRequest { session: session_hash(&key.tenant, &key.session_id) };
+    /// Releases the blocks that only this epoch of the session has used. It tells every worker, as
+    /// any may have served it.
+    pub fn close(&self, key: &SessionKey, epoch: u32) {
+        let session = session_hash(&key.tenant, &key.session_id, epoch);
+        let request = v1::ReleaseSessionRequest { session };
         let this = self.clone();
         self.spawn(async move {
             let workers = this.view.workers.borrow().clone();
@@ -228,6 +229,8 @@ async fn call<T>(call: impl Future<Output = Result<T, Status>>) {
     }
 }
 
-fn session_hash(tenant: &TenantName, session_id: &str) -> u64 {
-    xxh3_64_with_seed(session_id.as_bytes(), xxh3_64(tenant.as_str().as_bytes()))
+/// To the pool, each change of the prefix starts another session, so that the last can be released.
+fn session_hash(tenant: &TenantName, session_id: &str, epoch: u32) -> u64 {
+    let seed = xxh3_64(tenant.as_str().as_bytes()) ^ u64::from(epoch);
+    xxh3_64_with_seed(session_id.as_bytes(), seed)
 }

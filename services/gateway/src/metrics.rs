@@ -32,6 +32,8 @@ pub struct Metrics {
     ttft_seconds: Histogram,
     placements: Family<Label, Counter>,
     failovers: Counter,
+    compactions: Family<[(&'static str, String); 2], Counter>,
+    compaction_tokens: Family<Label, Counter>,
 }
 
 impl Metrics {
@@ -50,6 +52,8 @@ impl Metrics {
             ttft_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 15)),
             placements: Family::default(),
             failovers: Counter::default(),
+            compactions: Family::default(),
+            compaction_tokens: Family::default(),
         };
         let registry = &mut metrics.registry;
         registry.register("turns", "Turns, by how they ended", metrics.turns.clone());
@@ -91,11 +95,39 @@ impl Metrics {
             "Times that a running turn went on with another worker",
             metrics.failovers.clone(),
         );
+        registry.register(
+            "compactions",
+            "Steps of compaction, by stage and outcome",
+            metrics.compactions.clone(),
+        );
+        registry.register(
+            "compaction_tokens",
+            "Tokens computed for summaries and prewarming, by kind",
+            metrics.compaction_tokens.clone(),
+        );
         metrics
     }
 
     pub fn count_placement(&self, by: &'static str) {
         self.placements.get_or_create(&[("by", by.to_owned())]).inc();
+    }
+
+    pub fn count_compactions(&self, compactions: &[v1::Compaction]) {
+        for v1::Compaction { stage, failure, .. } in compactions {
+            let outcome = if failure.is_empty() { "done" } else { "failed" };
+            let labels = [("stage", stage.clone()), ("outcome", outcome.to_owned())];
+            self.compactions.get_or_create(&labels).inc();
+        }
+    }
+
+    /// Counts a request that the gateway made itself.
+    pub fn count_aside(&self, usage: &v1::PromptUsage, output_tokens: u32) {
+        let prompt_tokens = usage.prompt_tokens.saturating_sub(usage.cached_tokens);
+        for (kind, tokens) in [("prompt", prompt_tokens), ("output", output_tokens)] {
+            self.compaction_tokens
+                .get_or_create(&[("kind", kind.to_owned())])
+                .inc_by(tokens.into());
+        }
     }
 
     pub fn count_failover(&self) {

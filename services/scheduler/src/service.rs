@@ -97,6 +97,7 @@ fn checked<'a>(
         attempt_id: &asked.attempt_id,
         continuing: asked.continuing,
         resuming: asked.resuming,
+        idle: asked.idle,
         avoid: &asked.avoid,
         ..crate::Request::new(blocks, asked.prompt_tokens.into())
     })

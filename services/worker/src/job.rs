@@ -34,6 +34,7 @@ impl Job {
             max_tokens: job.max_tokens as usize,
             stop_tokens: job.stop_tokens.clone(),
             continuing: job.continuing,
+            idle: job.idle,
             generated_tokens: job.generated_tokens as usize,
             grammar: None,
         };

@@ -27,6 +27,7 @@ pub fn request(engine: &Engine, tokens: usize, epoch: u64) -> Request {
         stop_tokens: Vec::new(),
         ids: [].into(),
         continuing: false,
+        idle: false,
         generated_tokens: 0,
         grammar: None,
     }

@@ -80,6 +80,7 @@ impl EngineOptions {
         let Spec { key_root, window_tokens, block_bytes, .. } = loaded.spec();
         let pool = storage.open(Some(block_bytes))?;
         let engine = spawn_blocking(move || loaded.start(pool)).await??;
-        Ok((engine, ServedModel { name: model.name().to_owned(), key_root, window_tokens }))
+        let (name, room_tokens) = (model.name().to_owned(), Some(engine.room_tokens()));
+        Ok((engine, ServedModel { name, key_root, window_tokens, room_tokens }))
     }
 }

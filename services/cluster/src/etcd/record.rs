@@ -57,6 +57,7 @@ struct StoredModel {
     name: String,
     key_root: String,
     window_tokens: u32,
+    room_tokens: Option<usize>,
 }
 
 impl Record {
@@ -137,6 +138,7 @@ impl StoredModel {
             name: model.name.clone(),
             key_root: blake3::Hash::from_bytes(*model.key_root.as_bytes()).to_string(),
             window_tokens: model.window_tokens.try_into().unwrap_or(u32::MAX),
+            room_tokens: model.room_tokens,
         }
     }
 
@@ -146,6 +148,7 @@ impl StoredModel {
             name: self.name,
             key_root: KeyRoot::from_bytes(root.into()),
             window_tokens: self.window_tokens as usize,
+            room_tokens: self.room_tokens,
         })
     }
 }
@@ -162,7 +165,12 @@ mod tests {
             address: "a:1".into(),
             role: Role::Both,
             transfer_address: Some("a:2".into()),
-            model: Some(ServedModel { name: "two\nlines".into(), key_root, window_tokens: 9 }),
+            model: Some(ServedModel {
+                name: "two\nlines".into(),
+                key_root,
+                window_tokens: 9,
+                room_tokens: Some(8),
+            }),
             draining: true,
         });
         for record in [worker, Record::Scheduler { address: "a:1".into(), draining: false }] {

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc::Receiver, watch};
 
 use self::threads::Threads;
 use crate::{
-    admission::{Admission, Lane, SPARE_BLOCKS},
+    admission::{Admission, Lane, MOST_IDLE, SPARE_BLOCKS},
     lease::Lease,
     load::{Census, Load, Meter},
     model::Model,
@@ -84,6 +84,11 @@ impl Engine {
         self.shared.spec
     }
 
+    /// The longest sequence that the tier it computes in can hold.
+    pub fn room_tokens(&self) -> usize {
+        self.capacity_blocks.saturating_sub(SPARE_BLOCKS) * BLOCK_TOKENS
+    }
+
     /// The root of every block key that it uses.
     pub fn key_root(&self) -> KeyRoot {
         self.shared.spec.key_root
@@ -93,7 +98,8 @@ impl Engine {
     pub fn check(&self, request: &Request) -> Result<(), Refusal> {
         self.room_for_reply(request)?;
         let is_full = self.shared.admission.lock().as_ref().is_some_and(Admission::is_full);
-        if is_full { Err(Refusal::Busy) } else { Ok(()) }
+        let has_no_place = request.idle && self.shared.census.idle() >= MOST_IDLE;
+        if is_full || has_no_place { Err(Refusal::Busy) } else { Ok(()) }
     }
 
     /// Queues one stage of a request. Dropping the receiver cancels it, and keeps its KV as cache.
@@ -104,6 +110,10 @@ impl Engine {
             request.ids = origin.block_ids(&request.prompt).into();
         }
         let lane = match stage {
+            Stage::Whole if request.idle => self.check(&request).map(|()| Lane::Idle)?,
+            _ if request.idle => {
+                return Err(Refusal::Invalid("an idle request cannot be handed over".to_owned()));
+            }
             Stage::Decode { first_token, .. } => {
                 first_token.map_or(Ok(()), |token| self.check_token(token))?;
                 Lane::Resuming
@@ -171,10 +181,9 @@ impl Engine {
             return Err(Refusal::Invalid("the prompt is empty".to_owned()));
         };
         self.check_token(highest)?;
-        let room_tokens = self.capacity_blocks.saturating_sub(SPARE_BLOCKS) * BLOCK_TOKENS;
         let room = if self.hbm.is_some() { "the worker's --hbm" } else { "the worker's --dram" };
         let (limit, bound) =
-            (self.shared.spec.window_tokens, "the model's window").min((room_tokens, room));
+            (self.shared.spec.window_tokens, "the model's window").min((self.room_tokens(), room));
         let most = limit.saturating_sub(request.max_tokens.min(1));
         if tokens > most {
             return Err(Refusal::TooLong { tokens, most, bound });
@@ -194,7 +203,7 @@ impl Shared {
     /// If the engine has stopped, the sequence is dropped, which its reader sees as a failure.
     fn enqueue(&self, sequence: Sequence, lane: Lane) -> Result<(), Refusal> {
         if let Some(admission) = self.admission.lock().as_mut() {
-            if lane != Lane::Resuming && admission.is_full() {
+            if matches!(lane, Lane::Continuing | Lane::New) && admission.is_full() {
                 return Err(Refusal::Busy);
             }
             admission.push(sequence, lane, Instant::now());

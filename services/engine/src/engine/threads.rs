@@ -24,7 +24,7 @@ use crate::{
     admission::{Lane, MOST_RUNNING},
     batcher::Batcher,
     runner::Runner,
-    sequence::Active,
+    sequence::{Active, Sequence},
     store::Store,
 };
 
@@ -152,6 +152,9 @@ impl Shared {
             batcher.add(first);
             while !batcher.is_empty() && !self.has_stopped() {
                 ready.try_iter().for_each(|active| batcher.add(active));
+                if batcher.has_idle() && self.census.has_live() {
+                    batcher.preempt_idle().into_iter().for_each(|idle| self.requeue(idle));
+                }
                 let started = Instant::now();
                 let stepped = batcher.step(&mut runner);
                 if stepped.is_lost || (stepped.work.is_none() && store.is_lost()) {
@@ -160,12 +163,15 @@ impl Shared {
                 if let Some(work) = stepped.work {
                     self.meter.lock().record_step(work, started.elapsed());
                 }
-                for preempted in stepped.preempted {
-                    // Only a new request can be refused.
-                    let _ = self.enqueue(preempted, Lane::Resuming);
-                }
+                stepped.preempted.into_iter().for_each(|preempted| self.requeue(preempted));
             }
         }
+    }
+
+    fn requeue(&self, preempted: Sequence) {
+        let lane = if preempted.idle { Lane::Idle } else { Lane::Resuming };
+        // Only a new request can be refused.
+        let _ = self.enqueue(preempted, lane);
     }
 
     fn has_stopped(&self) -> bool {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy)]
 pub struct Standing {
     pub admitted: bool,
+    pub idle: bool,
     pub prefilling: bool,
     /// The tokens that have KV or, before they have been looked up, are thought to.
     pub computed: usize,
@@ -43,6 +44,15 @@ impl Census {
 
     pub fn standings(&self) -> Vec<Standing> {
         self.0.lock().standings.values().copied().collect()
+    }
+
+    pub fn idle(&self) -> usize {
+        self.0.lock().standings.values().filter(|standing| standing.idle).count()
+    }
+
+    /// Whether somebody waits for any of them.
+    pub fn has_live(&self) -> bool {
+        self.0.lock().standings.values().any(|standing| !standing.idle)
     }
 
     /// How many sequences have been admitted, and the blocks that they have yet to take.

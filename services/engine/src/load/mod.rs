@@ -21,7 +21,8 @@ const EXPECTED_NVME_SPEED: f64 = 2e9;
 /// A load of this size moves the measured speed half of the way to its own.
 const HALF_WEIGHT_BYTES: f64 = 64e6;
 
-/// The work that an engine has accepted and not finished, waiting or running.
+/// The work that an engine has accepted and not finished, waiting or running. Idle requests delay
+/// nothing, and are left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     /// Requests with a prompt to compute.
@@ -38,6 +39,8 @@ pub struct Load {
     pub committed_tokens: usize,
     /// What work has been costing.
     pub rates: Rates,
+    /// All that it has computed since it started, for idle requests too.
+    pub computed_tokens: u64,
 }
 
 /// What work costs on one engine, in seconds. A step takes the sum of the first four.
@@ -60,6 +63,7 @@ pub struct Rates {
 /// Turns timings into rates.
 pub struct Meter {
     fit: Fit,
+    computed_tokens: u64,
     chunk_tokens: usize,
     token_bytes: f64,
     dram_token: f64,
@@ -72,6 +76,7 @@ impl Meter {
         let token_bytes = spec.block_bytes as f64 / BLOCK_TOKENS as f64;
         Self {
             fit: Fit::new(expected),
+            computed_tokens: 0,
             chunk_tokens: spec.chunk_tokens,
             token_bytes,
             dram_token: if tier == Tier::Hbm { token_bytes / EXPECTED_DRAM_SPEED } else { 0.0 },
@@ -80,6 +85,7 @@ impl Meter {
     }
 
     pub fn record_step(&mut self, work: Work, took: Duration) {
+        self.computed_tokens += work.tokens as u64;
         self.fit.record(work, took.as_secs_f64());
     }
 
@@ -109,9 +115,16 @@ impl Meter {
             capacity_tokens: capacity * BLOCK_TOKENS,
             committed_tokens: (capacity - available) * BLOCK_TOKENS,
             rates: Rates { step, token, pair, context, dram_token, nvme_token },
+            computed_tokens: self.computed_tokens,
             ..Load::default()
         };
-        for &Standing { prefilling, computed, length, lacking_blocks, .. } in standings {
+        for &Standing { idle, prefilling, computed, length, lacking_blocks, .. } in standings {
+            if idle {
+                // It gives its blocks to whichever request comes next.
+                let held_tokens = (length.div_ceil(BLOCK_TOKENS) - lacking_blocks) * BLOCK_TOKENS;
+                load.committed_tokens = load.committed_tokens.saturating_sub(held_tokens);
+                continue;
+            }
             load.committed_tokens += lacking_blocks * BLOCK_TOKENS;
             if prefilling {
                 load.prefills += 1;

@@ -45,6 +45,7 @@ pub struct Sequence {
     thought_cached: usize,
     /// Blocks kept from eviction until the sequence has looked them up.
     pub lease: Lease,
+    pub idle: bool,
     tally: Tally,
 }
 
@@ -73,6 +74,7 @@ impl Sequence {
             reached: 0,
             thought_cached: 0,
             lease: Lease::default(),
+            idle: request.idle,
             tally: census.enrol(),
         };
         if let Stage::Decode { first_token, lease } = stage {
@@ -129,7 +131,8 @@ impl Sequence {
         let (computed, length) = (computed.max(self.thought_cached), self.tokens.len());
         // Less than a block may well be a cached tail, and is no backlog if it is not.
         let prefilling = self.usage.is_some() || length - computed > BLOCK_TOKENS;
-        Standing { admitted: false, prefilling, computed, length, lacking_blocks: self.blocks() }
+        let (idle, lacking_blocks) = (self.idle, self.blocks());
+        Standing { admitted: false, idle, prefilling, computed, length, lacking_blocks }
     }
 
     /// Notes that the tokens up to `position` have KV, which `tier` supplied unless it is `None`.

@@ -214,3 +214,22 @@ fn decodes_out_of_memory_preempt_the_newest_which_resumes_with_the_same_tokens()
         assert_eq!(Reply::read(events).tokens, run(&sim::engine("", 64), request).tokens);
     }
 }
+
+#[test]
+fn idle_work_takes_short_steps_and_gives_a_live_request_its_room_and_every_step() {
+    let (engine, gate) = gated("chunk=256", 10);
+    let background = Request { idle: true, ..request(&random_tokens(6 * B, 1), 3) };
+    let idle = engine.submit(background.clone(), Stage::Whole).unwrap();
+    (0..3).for_each(|_| gate.pass(&[B]));
+    assert_eq!(gate.next_step(), [B]);
+    let load = engine.load();
+    assert_eq!((load.prefills, load.committed_tokens, load.backlog_seconds), (0, 0, 0.0));
+
+    let live = engine.submit(request(&random_tokens(7 * B, 2), 3), Stage::Whole).unwrap();
+    gate.end_step(Ok(()));
+    [7 * B, 1, 1].into_iter().for_each(|tokens| gate.pass(&[tokens]));
+    assert_eq!(Reply::read(live).tokens.len(), 3);
+    drop(gate);
+    assert_eq!(Reply::read(idle).tokens, run(&sim::engine("", 10), &background).tokens);
+    assert_nothing_stays_pinned(&engine);
+}

@@ -24,6 +24,7 @@ pub fn request(prompt: &[Token], max_tokens: usize) -> Request {
         stop_tokens: Vec::new(),
         ids: [].into(),
         continuing: false,
+        idle: false,
         generated_tokens: 0,
         grammar: None,
     }

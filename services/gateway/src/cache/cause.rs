@@ -21,6 +21,7 @@ pub enum Cause {
     Message(usize),
     Setting(&'static str),
     Template,
+    Compaction(String),
     Expired(Ttl),
     Evicted {
         tier: v1::Tier,
@@ -57,6 +58,7 @@ impl Cause {
             Self::Message(index) => (MissCause::Message, index.to_string()),
             Self::Setting(name) => (MissCause::Setting, (*name).to_owned()),
             Self::Template => (MissCause::Template, String::new()),
+            Self::Compaction(stage) => (MissCause::Compaction, stage.clone()),
             Self::Expired(Ttl::FiveMinutes) => (MissCause::Expired, "5m".to_owned()),
             Self::Expired(Ttl::OneHour) => (MissCause::Expired, "1h".to_owned()),
             Self::Evicted { tier, .. } => (MissCause::Evicted, tier.name()),
@@ -76,6 +78,7 @@ impl Cause {
             Self::Message(_) => format!("message {subject} was changed or removed"),
             Self::Setting(_) => format!("the {subject} setting changed"),
             Self::Template => "the model's chat template rewrote the history".to_owned(),
+            Self::Compaction(_) => format!("the history was compacted ({subject}), as expected"),
             Self::Expired(_) => {
                 format!("the blocks were evicted, and their {subject} TTL had passed")
             }
@@ -120,7 +123,7 @@ impl Cause {
             Self::Forgotten => {
                 "Keep a conversation on one gateway, which knows the ids of its replies."
             }
-            Self::Unknown => "",
+            Self::Compaction(_) | Self::Unknown => "",
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use hearth_context::Place;
 use hearth_proto::v1;
 
-use crate::error::Error;
+use crate::{error::Error, turn::Urgency};
 
 pub const MAX_BREAKPOINTS: usize = 4;
 
@@ -22,6 +22,22 @@ pub struct Caching {
     pub compare_with: Option<ResponseId>,
     /// Report a miss whatever its size.
     pub diagnose: bool,
+    /// Set for a request that the gateway makes itself, which is no turn of its session.
+    pub aside: Option<Urgency>,
+    pub view: ViewFacts,
+}
+
+/// What compaction has done to a turn's prompt.
+#[derive(Clone, Debug, Default)]
+pub struct ViewFacts {
+    /// Since the last turn. They hold no text.
+    pub compactions: Vec<v1::Compaction>,
+    /// How often a stored session's prefix has been changed.
+    pub epoch: u32,
+    /// 0 if the gateway never summarises this conversation.
+    pub compact_at_tokens: u32,
+    /// The pipeline sets it.
+    pub window_tokens: u32,
 }
 
 /// Asks that the prompt up to here be kept for a time.
@@ -104,6 +120,18 @@ impl Caching {
 impl Breakpoint {
     pub fn new(after: Place, ttl: Ttl) -> Self {
         Self { after, before_bytes: 0, ttl }
+    }
+}
+
+impl ViewFacts {
+    pub fn window(&self, used_tokens: u32) -> v1::WindowUse {
+        let Self { window_tokens, compact_at_tokens, .. } = *self;
+        v1::WindowUse { used_tokens, window_tokens, compact_at_tokens }
+    }
+
+    /// The last stage that changed the prefix.
+    pub fn breaking_stage(&self) -> Option<&str> {
+        self.compactions.iter().rfind(|step| step.breaks_prefix).map(|step| step.stage.as_str())
     }
 }
 

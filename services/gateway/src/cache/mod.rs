@@ -24,6 +24,7 @@ pub use self::{
     blocks::BlockIds,
     contract::{
         Breakpoint, CacheScope, Caching, Diagnosis, MAX_BREAKPOINTS, ResponseId, SessionName, Ttl,
+        ViewFacts,
     },
     inquiry::{Inquirer, Route},
     leases::Leases,

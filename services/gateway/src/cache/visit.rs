@@ -51,6 +51,9 @@ impl Visit {
         route: Route,
         blocks: &Arc<BlockIds>,
     ) -> Start {
+        if self.caching.aside.is_some() {
+            return Start { usage, ..Start::default() };
+        }
         let prompt = self.recall.prompt();
         let outline = Outline::new(prompt, Arc::clone(&self.recall.section_names), blocks);
         let previous = self.previous(&outline);
@@ -182,6 +185,10 @@ impl Visit {
         if !is_break && !is_asked {
             return Diagnosis::None;
         }
+        if let Some(stage) = self.caching.view.breaking_stage() {
+            let cause = Cause::Compaction(stage.to_owned());
+            return Diagnosis::Miss(cause.report(missed_tokens, is_break));
+        }
         let divergence = previous.outline.divergence(&turn.outline, &blocks.ids, &self.renderer);
         let shared = divergence.as_ref().map_or(expected, |divergence| divergence.offset);
         // Of two causes, the one that cost more.
@@ -223,7 +230,8 @@ impl Visit {
     }
 
     fn record(&self, turn: &Turn, usage: &v1::PromptUsage, diagnosis: &Diagnosis) {
-        if let Some(miss) = diagnosis.miss().filter(|miss| miss.is_break) {
+        let is_expected = self.caching.view.breaking_stage().is_some();
+        if let Some(miss) = diagnosis.miss().filter(|miss| miss.is_break && !is_expected) {
             tracing::info!(
                 tenant = self.tenant.as_str(),
                 session = ?turn.session,
@@ -241,6 +249,8 @@ impl Visit {
             usage: Some(usage.clone()),
             miss: diagnosis.miss().cloned(),
             cost: 0.0,
+            window: Some(self.caching.view.window(usage.prompt_tokens)),
+            compactions: self.caching.view.compactions.clone(),
         };
         let session = self.root().then_text(&turn.session);
         self.memory.ledger.record(session, explained, &self.recall.advice);

@@ -65,6 +65,13 @@ impl Router {
         self.decoders(&workers).map(|(_, model)| model.window_tokens).max()
     }
 
+    /// The same, or less if no pool can hold that much. Compaction works within it.
+    pub fn room_tokens(&self) -> Option<usize> {
+        let workers = self.view.workers.borrow();
+        let room = |model: &ServedModel| model.room_tokens.unwrap_or(usize::MAX);
+        self.decoders(&workers).map(|(_, model)| room(model).min(model.window_tokens)).max()
+    }
+
     /// As [`Self::window_tokens`], but it waits for a worker that is just joining.
     pub async fn await_window_tokens(&self, patience: Duration) -> Result<usize, Error> {
         let mut workers = self.view.workers.clone();

@@ -69,7 +69,8 @@ impl Sessions {
     }
 
     fn open(&self, slot: &Slot, request: v1::CreateSessionRequest) -> Result<v1::Session, Error> {
-        let (settings, ttl_seconds) = (request.settings.unwrap_or_default(), request.ttl_seconds);
+        let (settings, ttl_seconds) =
+            (request.settings.clone().unwrap_or_default(), request.ttl_seconds);
         let (told, opening, changes) = prefix::open(request, Day::today())?;
         let head = Head { settings, ttl_seconds, told: to_json(&told), ..Head::default() };
         let session = newborn(slot, head);

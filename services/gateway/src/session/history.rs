@@ -97,7 +97,8 @@ fn describe(TurnRecord { request, mut reply, result, .. }: TurnRecord) -> v1::Tu
             reply += text;
         }
     }
-    v1::Turn { turn_id: request.turn_id, messages: request.messages, reply, result: Some(result) }
+    let v1::SendTurnRequest { turn_id, messages, .. } = request;
+    v1::Turn { turn_id, messages, reply, result: Some(result), omitted: Vec::new() }
 }
 
 #[cfg(test)]

@@ -64,7 +64,7 @@ impl Sessions {
             // The session is closed however that turn ends.
             let _ = cancelled.result().await;
         }
-        self.pipeline.lifecycle.close(&key);
+        self.pipeline.lifecycle.close(&key, 0);
         self.locked(key, |this, session, slot| this.describe(&session, slot)).await
     }
 
@@ -89,7 +89,7 @@ impl Sessions {
 
     fn remove(&self, session: &Stored) -> Result<(), Error> {
         self.store.delete(session)?;
-        self.pipeline.lifecycle.close(&session.key);
+        self.pipeline.lifecycle.close(&session.key, 0);
         Ok(())
     }
 
@@ -132,7 +132,7 @@ fn summarize(Stored { key, head, turn_count }: &Stored, slot: &Slot) -> v1::Sess
         turn_count: *turn_count,
         closed: head.closed,
         running_turn_id: running_turn_id.unwrap_or_default(),
-        settings: Some(head.settings),
+        settings: Some(head.settings.clone()),
         parent_id: head.parent_id.clone(),
         inherited_turns: head.inherited_turns(),
         created_unix_ms: head.created_unix_ms,

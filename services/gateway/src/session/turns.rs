@@ -142,6 +142,7 @@ impl Sessions {
             hints,
             compare_with: last_turn,
             diagnose: request.diagnose,
+            ..Caching::default()
         };
         cache.check()?;
         Ok((TurnRequest { tenant: key.tenant.clone(), input, options, cache, received }, update))

@@ -17,7 +17,7 @@ use hearth_proto::v1::{
 use tonic::{Status, Streaming};
 
 use super::{
-    Pipeline,
+    Pipeline, Urgency,
     retry::{Reached, Retry},
     trace::Trace,
 };
@@ -41,6 +41,7 @@ pub struct Work {
     pub grammar: Option<Arc<str>>,
     pub max_tokens: u32,
     pub continuing: bool,
+    pub aside: Option<Urgency>,
     pub facts: Facts,
 }
 
@@ -65,6 +66,7 @@ pub struct Dispatch {
 struct Attempt {
     address: String,
     events: Streaming<v1::DecodeResponse>,
+    is_idle: bool,
 }
 
 impl Dispatch {
@@ -97,9 +99,50 @@ impl Dispatch {
         }))
     }
 
+    /// Asks where the turn would go, and runs nothing.
+    pub async fn held_share(mut self) -> Result<Option<f64>, Error> {
+        let router = Arc::clone(&self.pipeline.router);
+        let candidate = router.candidate(&self.needs()).ok_or_else(|| router.no_worker())?;
+        let blocks = self.derive_blocks(candidate.key_root).await?;
+        let request = v1::PlaceRequest {
+            prompt_tokens: self.tokens.len() as u32,
+            key_root: candidate.key_root.as_bytes().to_vec(),
+            continuing: true,
+            idle: true,
+            ..Default::default()
+        };
+        let chain = Abridgeable { ids: &blocks.ids, seen_blocks: 0 };
+        let placed = router.place(request, chain, self.work.affinity, candidate).await?;
+        let fetched = placed.holders.iter().map(|holder| holder.blocks);
+        let held_blocks = fetched.fold(placed.matched_blocks, u32::max);
+        let share = f64::from(held_blocks) / blocks.ids.len().max(1) as f64;
+        Ok((placed.predicted_ttft_seconds > 0.0).then_some(share))
+    }
+
+    fn needs(&self) -> Needs<'_> {
+        Needs {
+            affinity: self.work.affinity,
+            prompt_tokens: self.tokens.len(),
+            key_root: self.key_root,
+            avoid: self.retry.avoid(),
+        }
+    }
+
     async fn next_event(&mut self, attempt: &mut Attempt) -> Result<Event, Error> {
         loop {
-            let status = match attempt.events.message().await {
+            let message = match self.work.aside.as_ref().filter(|_| attempt.is_idle) {
+                Some(urgency) => urgency.while_idle(attempt.events.message()).await,
+                None => Some(attempt.events.message().await),
+            };
+            let Some(message) = message else {
+                if let Some(reason) = self.ending() {
+                    return Ok(Event::Finish(reason.into()));
+                }
+                // Somebody waits for it now, so it goes on as after a lost worker.
+                *attempt = self.find_worker().await?;
+                continue;
+            };
+            let status = match message {
                 // An event that a newer worker added decodes as none.
                 Ok(Some(response)) => match response.event.filter(|event| self.note(event)) {
                     Some(event) => return Ok(event),
@@ -163,13 +206,7 @@ impl Dispatch {
 
     async fn find_worker(&mut self) -> Result<Attempt, Error> {
         loop {
-            let needs = Needs {
-                affinity: self.work.affinity,
-                prompt_tokens: self.tokens.len(),
-                key_root: self.key_root,
-                avoid: self.retry.avoid(),
-            };
-            let Some(candidate) = self.pipeline.router.candidate(&needs) else {
+            let Some(candidate) = self.pipeline.router.candidate(&self.needs()) else {
                 self.retry.found_nobody(self.pipeline.router.no_worker(), Instant::now())?;
                 tokio::time::sleep(LOOK_AGAIN_AFTER).await;
                 continue;
@@ -177,13 +214,17 @@ impl Dispatch {
             let key_root = candidate.key_root;
             let blocks = self.derive_blocks(key_root).await?;
             let (address, request) = self.place(candidate, &blocks).await?;
+            let is_idle = request.job.as_ref().is_some_and(|job| job.idle);
             let placed = Placed::new(Arc::clone(&blocks), self.tokens.len(), &address, &request);
             self.trace.set_placement(&address, &request, Arc::clone(&blocks));
             match self.call(&address, &request, &blocks).await {
                 Ok(events) => {
                     self.key_root.get_or_insert(key_root);
-                    self.report = Some(self.pipeline.lifecycle.begin(placed, self.work.facts));
-                    return Ok(Attempt { address, events });
+                    // The pool would take the gateway's own request for the session's next turn.
+                    if self.work.aside.is_none() {
+                        self.report = Some(self.pipeline.lifecycle.begin(placed, self.work.facts));
+                    }
+                    return Ok(Attempt { address, events, is_idle });
                 }
                 Err(status) => self.fail(&address, Reached::Call, &status)?,
             }
@@ -215,6 +256,7 @@ impl Dispatch {
         let (key_root, prompt_tokens) = (candidate.key_root, self.tokens.len() as u32);
         let room_tokens = (candidate.window_tokens - self.tokens.len()) as u32;
         let max_tokens = (self.work.max_tokens - self.generated).min(room_tokens);
+        let idle = self.work.aside.as_ref().is_some_and(Urgency::is_idle);
         let attempt_id = uuid::Uuid::new_v4().to_string();
 
         let request = v1::PlaceRequest {
@@ -226,6 +268,7 @@ impl Dispatch {
             continuing,
             resuming: self.retry.is_resuming(),
             avoid: self.retry.avoid().to_vec(),
+            idle,
             ..Default::default()
         };
         let chain = Abridgeable { ids: &blocks.ids, seen_blocks: self.seen_blocks };
@@ -248,6 +291,7 @@ impl Dispatch {
             continuing: continuing || self.retry.is_resuming(),
             grammar: self.work.grammar.as_deref().unwrap_or_default().to_owned(),
             generated_tokens: self.generated,
+            idle,
         };
         Ok((decode_address, v1::DecodeRequest { job: Some(job), prefill_address }))
     }

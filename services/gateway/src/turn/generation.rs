@@ -44,7 +44,7 @@ pub struct Generation {
     ending: Option<Result<FinishReason, Error>>,
     metrics: Arc<Metrics>,
     /// Its place among the gateway's running turns.
-    _place: (OwnedSemaphorePermit, TaskTrackerToken),
+    _place: (OwnedSemaphorePermit, Option<TaskTrackerToken>),
 }
 
 impl Generation {
@@ -54,7 +54,7 @@ impl Generation {
         visit: Arc<Visit>,
         trace: Trace,
         metrics: Arc<Metrics>,
-        place: (OwnedSemaphorePermit, TaskTrackerToken),
+        place: (OwnedSemaphorePermit, Option<TaskTrackerToken>),
     ) -> Self {
         Self {
             events: events.boxed(),
@@ -158,7 +158,10 @@ impl Generation {
     /// The first call counts, and makes sure that no step comes before it.
     fn begin(&mut self, start: Start) -> &Start {
         self.start.get_or_insert_with(|| {
-            self.metrics.count_prompt(&start);
+            if self.visit.caching.aside.is_none() {
+                self.metrics.count_prompt(&start);
+                self.metrics.count_compactions(&self.visit.caching.view.compactions);
+            }
             self.ready.push_back(Step::Started(start.clone()));
             start
         })
@@ -193,6 +196,10 @@ impl Generation {
 impl Drop for Generation {
     /// Counting here covers the client that hangs up too.
     fn drop(&mut self) {
+        if self.visit.caching.aside.is_some() {
+            let usage = self.start.take().unwrap_or_default().usage;
+            return self.metrics.count_aside(&usage, self.reply.output_tokens);
+        }
         self.metrics.count_reply(self.reply.output_tokens, self.reply.ttft_ms);
         let ending = self.ending.take().unwrap_or(Ok(FinishReason::Cancelled));
         self.metrics.count_turn(ending.as_ref().copied());

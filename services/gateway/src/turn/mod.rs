@@ -13,6 +13,7 @@ mod request;
 mod retry;
 mod step;
 mod trace;
+mod urgency;
 
 use std::sync::Arc;
 
@@ -29,9 +30,10 @@ pub use self::{
     options::{Options, OutputFormat, ToolChoice},
     request::{Input, TurnRequest},
     step::{Outcome, Start, Step, StopReason},
+    urgency::Urgency,
 };
 pub use crate::cache::{
-    Breakpoint, CacheScope, Caching, Diagnosis, Earlier, ResponseId, SessionName, Ttl,
+    Breakpoint, CacheScope, Caching, Diagnosis, Earlier, ResponseId, SessionName, Ttl, ViewFacts,
 };
 use crate::{
     Config,
@@ -46,9 +48,11 @@ use crate::{
 
 /// Turns past this many at once are refused, before any work is spent on them.
 const MAX_TURNS: usize = 4096;
+/// Idle requests may wait for long, so they have places of their own.
+const MAX_IDLE: usize = 1024;
 
 pub struct Pipeline {
-    renderer: Arc<Renderer>,
+    pub renderer: Arc<Renderer>,
     global_prefixes: GlobalPrefixes,
     memory: Arc<Memory>,
     inquirer: Inquirer,
@@ -56,6 +60,7 @@ pub struct Pipeline {
     peers: Peers,
     metrics: Arc<Metrics>,
     admission: Arc<Semaphore>,
+    idle_admission: Arc<Semaphore>,
     pub lifecycle: Lifecycle,
     /// What a drain waits for. Once it is closed, no turn starts.
     pub running: TaskTracker,
@@ -77,6 +82,7 @@ impl Pipeline {
             peers: config.peers.clone(),
             metrics,
             admission: Arc::new(Semaphore::new(MAX_TURNS)),
+            idle_admission: Arc::new(Semaphore::new(MAX_IDLE)),
             lifecycle: Lifecycle::new(config.peers.clone(), config.view.clone()),
             running: TaskTracker::new(),
         }
@@ -91,8 +97,19 @@ impl Pipeline {
 
     /// Starts a turn, and returns once a worker has accepted it.
     pub async fn start(self: &Arc<Self>, request: TurnRequest) -> Result<Generation, Error> {
+        if request.cache.aside.is_some() {
+            return self.try_start(request).await;
+        }
         let started = self.try_start(request).await;
         started.inspect_err(|error| self.metrics.count_turn(Err(error)))
+    }
+
+    /// The share of a turn's prompt that the pool holds. `None` if no scheduler answers.
+    pub async fn held_share(self: &Arc<Self>, request: TurnRequest) -> Result<Option<f64>, Error> {
+        let (this, window_tokens) = (Arc::clone(self), self.window_tokens().await?);
+        let Plan { work, tokens, .. } =
+            blocking::run(move || Plan::new(&this, request, window_tokens)).await?;
+        Dispatch::new(Arc::clone(self), work, tokens).held_share().await
     }
 
     /// The length of the prompt that a turn would have, also past the model's window.
@@ -122,6 +139,17 @@ impl Pipeline {
         self.router.await_window_tokens(retry::NEW_TURN_PATIENCE).await
     }
 
+    /// The window, or what the largest pool holds if that is less. `None` while there is no worker.
+    pub fn known_room_tokens(&self) -> Option<usize> {
+        self.router.room_tokens()
+    }
+
+    /// The same, after a little wait for a worker.
+    pub async fn room_tokens(&self) -> Result<usize, Error> {
+        let window_tokens = self.window_tokens().await?;
+        Ok(self.known_room_tokens().unwrap_or(window_tokens))
+    }
+
     /// A stored session's turn `id`, continued by `messages` without its history. It blocks. `None`
     /// means that the whole conversation is needed.
     pub fn recall(
@@ -147,10 +175,17 @@ impl Pipeline {
         })
     }
 
+    fn admit_idle(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let permit = Arc::clone(&self.idle_admission).try_acquire_owned();
+        permit.map_err(|_| Error::exhausted("the gateway has its limit of idle requests"))
+    }
+
     async fn try_start(self: &Arc<Self>, request: TurnRequest) -> Result<Generation, Error> {
-        let running = self.running.token();
+        // A drain does not wait for idle work.
+        let is_idle = request.cache.aside.as_ref().is_some_and(Urgency::is_idle);
+        let running = (!is_idle).then(|| self.running.token());
         self.check_open()?;
-        let permit = self.admit()?;
+        let permit = if is_idle { self.admit_idle()? } else { self.admit()? };
         let window_tokens = self.window_tokens().await?;
 
         let this = Arc::clone(self);

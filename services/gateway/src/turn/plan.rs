@@ -42,7 +42,7 @@ impl Plan {
         request: TurnRequest,
         window_tokens: usize,
     ) -> Result<Self, Error> {
-        let TurnRequest { tenant, input, options, cache: caching, received } = request;
+        let TurnRequest { tenant, input, options, cache: mut caching, received } = request;
         let Pipeline { renderer, memory, .. } = pipeline;
         options.check()?;
         caching.check()?;
@@ -83,11 +83,13 @@ impl Plan {
             sampling: options.seeded_sampling(),
             grammar: renderer.grammar(&rules).map_err(invalid)?,
             max_tokens: options.max_tokens_within((window_tokens - tokens.len()) as u32),
-            continuing: recall.continuing,
+            continuing: recall.continuing || caching.view.epoch > 0,
+            aside: caching.aside.clone(),
             facts,
         };
         let parser = renderer.parser(&rules, options.stop.clone(), format!("call_{id}_"));
         let reply = Reply::new(Arc::clone(renderer), parser, &options, work.max_tokens, received);
+        caching.view.window_tokens = window_tokens as u32;
         let visit = Visit {
             id,
             tenant,

@@ -108,6 +108,7 @@ impl Rig {
                 name: "bytes".into(),
                 key_root,
                 window_tokens: self.window_tokens,
+                room_tokens: None,
             }),
             draining: false,
         };

@@ -102,7 +102,8 @@ impl Memory {
                 choice.consider(&offer, worker.load.last_chosen);
             }
         }
-        let plan = choice.best(self.disaggregate).ok_or(Refusal::NoWorker)?;
+        let mode = if request.idle { Disaggregate::Never } else { self.disaggregate };
+        let plan = choice.best(mode).ok_or(Refusal::NoWorker)?;
 
         let address = |offer: &Offer| view.workers()[offer.position].member.address.clone();
         let ttft = Duration::try_from_secs_f64(plan.ttft).unwrap_or(LONGEST_PREDICTION);
@@ -116,13 +117,19 @@ impl Memory {
         if request.prompt_tokens == 0 {
             return Ok(placement);
         }
-        self.admission.admit(&applicant(view, request, &plan), now)?;
-
-        self.placements += 1;
-        self.count(view, request, &plan, now);
         let prefill = plan.first().prefill;
-        let prefiller = placement.prefiller.as_ref().unwrap_or(&placement.decoder);
-        self.flights.add(prefiller, request.blocks, prefill.reused_blocks, now + placement.ttft);
+        if !request.idle {
+            self.admission.admit(&applicant(view, request, &plan), now)?;
+            self.placements += 1;
+            self.count(view, request, &plan, now);
+            let prefiller = placement.prefiller.as_ref().unwrap_or(&placement.decoder);
+            self.flights.add(
+                prefiller,
+                request.blocks,
+                prefill.reused_blocks,
+                now + placement.ttft,
+            );
+        }
         if prefill.fetches {
             let own_blocks = placement.matched_blocks;
             placement.holders =

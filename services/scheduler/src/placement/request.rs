@@ -49,6 +49,8 @@ pub struct Request<'a> {
     pub continuing: bool,
     /// A reply that has begun and lost its worker.
     pub resuming: bool,
+    /// Work that yields to all other. It is neither split, refused nor counted.
+    pub idle: bool,
     /// The addresses of workers that have failed this turn.
     pub avoid: &'a [String],
 }
@@ -66,6 +68,7 @@ impl<'a> Request<'a> {
             attempt_id: "",
             continuing: false,
             resuming: false,
+            idle: false,
             avoid: &[],
         }
     }

@@ -23,6 +23,7 @@ fn ask(engine: &Engine, prompt: &[u32], max_tokens: usize) -> (Usage, Vec<Sample
         stop_tokens: Vec::new(),
         ids: [].into(),
         continuing: false,
+        idle: false,
         generated_tokens: 0,
         grammar: None,
     };

@@ -54,7 +54,12 @@ struct Node {
 }
 
 fn node(address: &str, role: Role) -> Node {
-    let model = ServedModel { name: "model".into(), key_root: ROOT, window_tokens: 1 << 20 };
+    let model = ServedModel {
+        name: "model".into(),
+        key_root: ROOT,
+        window_tokens: 1 << 20,
+        room_tokens: None,
+    };
     Node {
         member: Member {
             address: address.into(),

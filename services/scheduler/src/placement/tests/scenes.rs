@@ -134,3 +134,13 @@ fn only_a_busy_cluster_refuses_and_a_refusal_leaves_no_load_behind() {
     scene.now += Duration::from_secs(3);
     assert_eq!(scene.place(&prompt(0, 3)).ttft, idle);
 }
+
+#[test]
+fn idle_work_stays_on_one_worker_and_changes_no_later_placement() {
+    let policy = Policy { disaggregate: Disaggregate::Always, ..Policy::default() };
+    let nodes = [node("prefills", Prefill), node("decodes", Decode)];
+    let (scene, blocks) = (Scene::under(policy, &nodes), prompt(0, 1));
+    let idle = scene.try_place(&Request { idle: true, ..request(&blocks) }).unwrap();
+    assert_eq!((&idle.decoder[..], idle.prefiller), ("decodes", None));
+    assert_eq!(scene.place(&blocks), Scene::under(policy, &nodes).place(&blocks));
+}
