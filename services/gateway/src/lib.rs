@@ -2,12 +2,13 @@
 //!
 //! `grpc` and `http` translate their protocols and nothing more. Both run the one pipeline in
 //! `turn`; gRPC turns reach it through `session`, which keeps each conversation in `store`.
-//! `homes` finds the gateway that has a session.
+//! `compaction` keeps a conversation inside the window, and `homes` finds the gateway that has a session.
 //! `cache` remembers recent turns and explains their misses, and `routing` finds each a worker.
 
 mod auth;
 mod blocking;
 mod cache;
+mod compaction;
 mod error;
 mod grpc;
 mod homes;
@@ -29,7 +30,7 @@ use hearth_context::{
 use serde::Deserialize;
 use tonic::service::Routes;
 
-pub use crate::cache::Prices;
+pub use crate::{cache::Prices, compaction::Policies};
 use crate::{
     auth::Refusals, grpc::Port, homes::Homes, metrics::Metrics, routing::Router, session::Sessions,
     store::Store, turn::Pipeline,
@@ -53,7 +54,7 @@ pub struct Config {
     pub cache: CacheConfig,
 }
 
-/// The `[prices]` and `[[global_prefix]]` tables of a config file.
+/// The `[prices]`, `[compaction]` and `[[global_prefix]]` tables of a config file.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct CacheConfig {
@@ -62,6 +63,8 @@ pub struct CacheConfig {
     /// The prompts whose start all tenants share.
     #[serde(rename = "global_prefix", alias = "global-prefix")]
     pub global_prefixes: Vec<GlobalPrefix>,
+    /// Which stages of compaction run, for each tenant.
+    pub compaction: Policies,
 }
 
 /// Why a gateway did not start.

@@ -38,7 +38,7 @@ pub struct Credentials {
     pub cache: CacheConfig,
 }
 
-const CREDENTIAL_KEYS: &[&str] = &["cluster-secret", "prices", "global-prefix"];
+const CREDENTIAL_KEYS: &[&str] = &["cluster-secret", "prices", "global-prefix", "compaction"];
 
 /// How like a known key an unknown one must be, for that to be suggested.
 const LIKENESS: f64 = 0.8;

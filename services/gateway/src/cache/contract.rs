@@ -36,7 +36,7 @@ pub struct ViewFacts {
     pub epoch: u32,
     /// 0 if the gateway never summarises this conversation.
     pub compact_at_tokens: u32,
-    /// The pipeline sets it.
+    /// What the conversation is kept within. 0 is the model's window.
     pub window_tokens: u32,
 }
 

@@ -21,6 +21,8 @@ use crate::{
 };
 
 const MAX_ID_BYTES: usize = 256;
+/// A tool's result may be far larger than what the model is shown of it.
+const MAX_REQUEST_BYTES: usize = 32 << 20;
 
 /// One port of a gateway.
 #[derive(Clone)]
@@ -40,8 +42,10 @@ struct Caller {
 
 impl Port {
     pub fn routes(self) -> Routes {
-        let routes = Routes::new(SessionServiceServer::new(self.clone()))
-            .add_service(AdminServiceServer::new(self.clone()));
+        let routes = Routes::new(
+            SessionServiceServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+        )
+        .add_service(AdminServiceServer::new(self.clone()));
         if self.is_internal { routes.add_service(HomeServiceServer::new(self)) } else { routes }
     }
 

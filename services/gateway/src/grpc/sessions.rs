@@ -168,6 +168,47 @@ impl SessionService for Port {
         let result = self.gateway.sessions.cancel(key, request.turn_id).await?;
         Ok(Response::new(v1::CancelTurnResponse { result: Some(result) }))
     }
+
+    async fn compact_session(
+        &self,
+        request: Request<v1::CompactSessionRequest>,
+    ) -> Answer<v1::CompactSessionResponse> {
+        let (caller, request) = self.authenticate(request)?;
+        let key = caller.session("session_id", &request.session_id)?;
+        let call = |mut home: Client, request| async move { home.compact_session(request).await };
+        if let Some((answer, _)) = self.at_home(&caller, &key, &request, call).await? {
+            return Ok(Response::new(answer));
+        }
+        let compaction = self.gateway.sessions.compact(key, request.instructions).await?;
+        Ok(Response::new(v1::CompactSessionResponse { compaction }))
+    }
+
+    async fn clear_session(
+        &self,
+        request: Request<v1::ClearSessionRequest>,
+    ) -> Answer<v1::ClearSessionResponse> {
+        let (caller, request) = self.authenticate(request)?;
+        let key = caller.session("session_id", &request.session_id)?;
+        let call = |mut home: Client, request| async move { home.clear_session(request).await };
+        if let Some((answer, _)) = self.at_home(&caller, &key, &request, call).await? {
+            return Ok(Response::new(answer));
+        }
+        let compaction = Some(self.gateway.sessions.clear(key, request.sections).await?);
+        Ok(Response::new(v1::ClearSessionResponse { compaction }))
+    }
+
+    async fn read_result(
+        &self,
+        request: Request<v1::ReadResultRequest>,
+    ) -> Answer<v1::ReadResultResponse> {
+        let (caller, request) = self.authenticate(request)?;
+        let key = caller.session("session_id", &request.session_id)?;
+        let call = |mut home: Client, request| async move { home.read_result(request).await };
+        if let Some((answer, _)) = self.at_home(&caller, &key, &request, call).await? {
+            return Ok(Response::new(answer));
+        }
+        Ok(Response::new(self.gateway.sessions.read_result(key, request).await?))
+    }
 }
 
 fn stream(feed: Feed, after_event: u32) -> Answer<Events> {

@@ -72,7 +72,8 @@ impl Sessions {
         let (settings, ttl_seconds) =
             (request.settings.clone().unwrap_or_default(), request.ttl_seconds);
         let (told, opening, changes) = prefix::open(request, Day::today())?;
-        let head = Head { settings, ttl_seconds, told: to_json(&told), ..Head::default() };
+        let mut head = Head { settings, ttl_seconds, told: to_json(&told), ..Head::default() };
+        head.view.used_tokens = u32::try_from(opening.conversation.len()).ok();
         let session = newborn(slot, head);
         self.store.create(&session, &opening, &changes)?;
         Ok(v1::Session { system_prompt: opening.system_prompt, ..super::summarize(&session, slot) })

@@ -5,7 +5,10 @@ use hearth_proto::v1::{self, part::Kind};
 use prost::Message as _;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use super::{prefix::SYSTEM_SECTION, wire};
+use super::{
+    prefix::{SYSTEM_SECTION, Told},
+    results, wire,
+};
 use crate::{
     error::Error,
     store::{Store, Stored, TurnIndex, TurnRecord, from_json},
@@ -13,14 +16,11 @@ use crate::{
 
 /// Well under the 4 MiB that gRPC clients accept by default.
 const PAGE_BYTES: usize = 1 << 20;
+/// Just under it, for a page of one turn.
+const LARGEST_PAGE_BYTES: usize = (4 << 20) - 64;
 
-/// The opening and every turn of `session`, as the model has seen them.
-pub fn conversation(
-    store: &Store,
-    renderer: &Renderer,
-    session: &Stored,
-    first_day: Day,
-) -> Result<Conversation, Error> {
+/// What stands before the first message, as the model sees it.
+pub fn opening(store: &Store, session: &Stored) -> Result<Conversation, Error> {
     let opening = store.opening(session)?;
     let mut conversation = Conversation::default();
     if !opening.conversation.is_empty() {
@@ -29,17 +29,18 @@ pub fn conversation(
         let name = SYSTEM_SECTION.to_owned();
         conversation.system.push(Section { name, text: opening.system_prompt, is_static: false });
     }
-    conversation.latches.day = Some(first_day);
-    for index in 0..session.turn_count {
-        let turn = store.turn(session, TurnIndex(index))?;
-        let mut messages = wire::messages(&turn.request.messages)?;
-        if let Some(last) = messages.last_mut().filter(|_| !turn.notices.is_empty()) {
-            last.notices = from_json(&turn.notices)?;
-        }
-        conversation.messages.extend(messages);
-        conversation.messages.push(reply(renderer, turn)?);
-    }
+    conversation.latches.day = Some(Told::read(&session.head, Day::today())?.first_day);
     Ok(conversation)
+}
+
+/// A turn's request and its reply.
+pub fn messages(renderer: &Renderer, turn: TurnRecord) -> Result<Vec<Message>, Error> {
+    let mut messages = wire::messages(&turn.request.messages)?;
+    if let Some(last) = messages.last_mut().filter(|_| !turn.notices.is_empty()) {
+        last.notices = from_json(&turn.notices)?;
+    }
+    messages.push(reply(renderer, turn)?);
+    Ok(messages)
 }
 
 fn reply(renderer: &Renderer, turn: TurnRecord) -> Result<Message, Error> {
@@ -79,7 +80,9 @@ pub fn page(
     let mut page = v1::GetSessionResponse::default();
     let mut bytes = described.encoded_len();
     for index in first..session.turn_count {
-        let turn = describe(store.turn(session, TurnIndex(index))?);
+        let mut turn = describe(store.turn(session, TurnIndex(index))?);
+        let most_bytes = LARGEST_PAGE_BYTES.saturating_sub(described.encoded_len());
+        results::omit_longest(&mut turn, index, most_bytes);
         bytes += turn.encoded_len();
         if index > first && (bytes > PAGE_BYTES || index - first == most_turns) {
             page.next_page_token = index.to_string();

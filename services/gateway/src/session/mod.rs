@@ -6,12 +6,16 @@
 mod creation;
 mod expiry;
 mod feed;
+mod fitting;
 mod history;
 mod listing;
+mod manual;
 mod prefix;
+mod results;
 mod run;
 mod slots;
 mod turns;
+mod views;
 mod wire;
 
 use std::sync::Arc;
@@ -19,11 +23,14 @@ use std::sync::Arc;
 use hearth_context::Renderer;
 use hearth_proto::v1;
 
-use self::slots::{RunningTurn, Slot, Slots};
 pub use self::{
     creation::{Claim, Origin},
     feed::Feed,
     listing::merge_pages,
+};
+use self::{
+    slots::{RunningTurn, Slot, Slots},
+    views::Views,
 };
 use crate::{
     blocking,
@@ -35,6 +42,7 @@ use crate::{
 pub struct Sessions {
     pub store: Store,
     slots: Slots,
+    views: Views,
     pipeline: Arc<Pipeline>,
     renderer: Arc<Renderer>,
 }
@@ -42,7 +50,13 @@ pub struct Sessions {
 impl Sessions {
     /// Expired sessions are swept for as long as it lives.
     pub fn start(store: Store, pipeline: Arc<Pipeline>, renderer: Arc<Renderer>) -> Arc<Self> {
-        let this = Arc::new(Self { store, slots: Slots::default(), pipeline, renderer });
+        let this = Arc::new(Self {
+            store,
+            slots: Slots::default(),
+            views: Views::new(),
+            pipeline,
+            renderer,
+        });
         tokio::spawn(expiry::keep_sweeping(Arc::downgrade(&this)));
         this
     }
@@ -58,14 +72,25 @@ impl Sessions {
         .await
     }
 
+    pub async fn read_result(
+        self: &Arc<Self>,
+        key: SessionKey,
+        request: v1::ReadResultRequest,
+    ) -> Result<v1::ReadResultResponse, Error> {
+        self.locked(key, |this, session, _| results::read(&this.store, &session, request)).await
+    }
+
     pub async fn close(self: &Arc<Self>, key: SessionKey) -> Result<v1::Session, Error> {
         let stop = |this: &Arc<Self>, session, slot: &mut Slot| this.stop(session, slot);
         if let Some(cancelled) = self.locked(key.clone(), stop).await? {
             // The session is closed however that turn ends.
             let _ = cancelled.result().await;
         }
-        self.pipeline.lifecycle.close(&key, 0);
-        self.locked(key, |this, session, slot| this.describe(&session, slot)).await
+        self.locked(key, |this, session, slot| {
+            this.release(&session);
+            this.describe(&session, slot)
+        })
+        .await
     }
 
     pub async fn delete(self: &Arc<Self>, key: SessionKey) -> Result<(), Error> {
@@ -89,8 +114,26 @@ impl Sessions {
 
     fn remove(&self, session: &Stored) -> Result<(), Error> {
         self.store.delete(session)?;
-        self.pipeline.lifecycle.close(&session.key, 0);
+        self.release(session);
         Ok(())
+    }
+
+    /// Gives up the memory, the KV and the background work of a session that has no more turns.
+    fn release(&self, session: &Stored) {
+        self.views.forget(session);
+        self.pipeline.lifecycle.close(&session.key, session.head.view.epoch);
+    }
+
+    /// Whether a turn or a compaction may start.
+    fn check_free(&self, session: &Stored, slot: &Slot) -> Result<(), Error> {
+        if session.head.closed {
+            return Err(Error::Closed);
+        }
+        if let Some(running) = &slot.running {
+            return Err(Error::Busy(running.request.turn_id.clone()));
+        }
+        // Here it fails the call and not its stream, so a gateway that forwarded it can wait.
+        self.pipeline.check_open()
     }
 
     /// Runs `decide` on a session that must exist.

@@ -16,7 +16,7 @@ use hearth_proto::v1;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::wire;
+use super::{history, wire};
 use crate::{
     error::Error,
     store::{Changes, Head, Offer, Opening, Store, Stored, from_json, to_json},
@@ -82,11 +82,37 @@ pub fn open(
         messages: Vec::new(),
         latches: Latches { day: Some(today), thinking: settings.thinking },
     };
-    let shows_day = declared.iter().any(|section| section.date == Some(DateStyle::Day));
     let opening = Opening { system_prompt, conversation: to_json(&conversation) };
     let offer = Offer { tools: conversation.tools, removed: Vec::new() };
     let offer = (!offer.tools.is_empty()).then_some(offer);
-    Ok((Told::new(today, shows_day), opening, Changes { offer, sections: Some(sections) }))
+    let changes = Changes { offer, sections: Some(sections), ..Changes::default() };
+    Ok((Told::new(today, shows_day(&declared)), opening, changes))
+}
+
+/// Fixes the prefix anew for a clear. With no `sections` the system prompt stays.
+pub fn reopen(
+    store: &Store,
+    session: &mut Stored,
+    sections: &[v1::Section],
+    today: Day,
+) -> Result<Changes, Error> {
+    let before = Told::read(&session.head, today)?;
+    if sections.is_empty() {
+        // A date that a section shows is announced again.
+        let first_day = if before.shows_day { before.first_day } else { today };
+        session.head.told = to_json(&Told::new(first_day, before.shows_day));
+        return Ok(Changes::default());
+    }
+    let declared = declared(sections)?;
+    let (system, sections) = Sections::fix(&declared, today).map_err(refused)?.split();
+    let conversation = to_json(&Conversation { system, ..history::opening(store, session)? });
+    session.head.told = to_json(&Told::new(today, shows_day(&declared)));
+    let reopening = Some(Opening { system_prompt: String::new(), conversation });
+    Ok(Changes { sections: Some(sections), reopening, ..Changes::default() })
+}
+
+fn shows_day(declared: &[DeclaredSection]) -> bool {
+    declared.iter().any(|section| section.date == Some(DateStyle::Day))
 }
 
 impl Update {

@@ -3,7 +3,7 @@
 //! It stores the turn, then frees the session, and only then ends the feed. So a client that has
 //! seen a result can rely on it after a crash, and can send the next turn at once.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use hearth_proto::v1::{self, send_turn_response::Event};
 use tokio_util::sync::CancellationToken;
@@ -12,6 +12,7 @@ use super::{
     Feed, Sessions,
     expiry::now_unix_ms,
     feed::FeedWriter,
+    fitting::{Arrival, Fitted},
     history,
     prefix::Update,
     slots::{RunningTurn, Slot},
@@ -19,9 +20,19 @@ use super::{
 };
 use crate::{
     error::Error,
-    store::{Stored, Transcript, TurnRecord, to_json},
-    turn::{Outcome, Step, StopReason, TurnRequest},
+    store::{Changes, Stored, Transcript, TurnRecord, to_json},
+    turn::{Caching, Input, Options, Outcome, Step, StopReason, TurnRequest},
 };
+
+/// A turn that has been checked.
+pub struct Draft {
+    pub arrival: Arrival,
+    /// `None` if it has yet to be fitted into the window.
+    pub fitted: Option<(Input, Fitted)>,
+    pub options: Options,
+    pub cache: Caching,
+    pub received: Instant,
+}
 
 pub struct Run {
     sessions: Arc<Sessions>,
@@ -35,7 +46,7 @@ impl Run {
         slot: &mut Slot,
         request: v1::SendTurnRequest,
         update: Update,
-        turn: TurnRequest,
+        draft: Draft,
     ) -> Feed {
         let (writer, feed) = Feed::live();
         let (request, cancel) = (Arc::new(request), CancellationToken::new());
@@ -44,18 +55,38 @@ impl Run {
         let (key, slot) = (slot.session.clone(), sessions.slots.get(&slot.session));
         sessions.pipeline.running.spawn(async move {
             let ending = async {
+                let (turn, fitted) = run.fit(draft).await?;
                 let outcome = run.generate(turn).await?;
                 let transcript = run.feed.transcript();
                 let store = move |this: &Arc<Sessions>, session, _: &mut Slot| {
-                    store(this, session, &request, update, outcome, &transcript)
+                    store(this, session, &request, update, fitted, outcome, &transcript)
                 };
-                run.sessions.locked(key, store).await
+                run.sessions.locked(key.clone(), store).await
             };
             let ending = ending.await;
             slot.lock().await.running = None;
-            run.feed.end(ending);
+            let looks_ahead = ending.as_ref().is_ok_and(|(_, looks_ahead)| *looks_ahead);
+            run.feed.end(ending.map(|(result, _)| result));
+            if looks_ahead {
+                let look = |this: &Arc<Sessions>, session, slot: &mut Slot| {
+                    this.check_free(&session, slot).and_then(|()| this.look_ahead(&session))
+                };
+                // If it cannot, the next turn does the work itself.
+                let _ = run.sessions.locked(key, look).await;
+            }
         });
         feed
+    }
+
+    async fn fit(&self, draft: Draft) -> Result<(TurnRequest, Fitted), Error> {
+        let Draft { arrival, fitted, options, cache, received } = draft;
+        let tenant = arrival.session.key.tenant.clone();
+        let (input, fitted) = match fitted {
+            Some(fitted) => fitted,
+            None => self.sessions.fit(arrival, &self.cancel).await?,
+        };
+        let cache = Caching { view: fitted.facts.clone(), ..cache };
+        Ok((TurnRequest { tenant, input, options, cache, received }, fitted))
     }
 
     async fn generate(&self, turn: TurnRequest) -> Result<Outcome, Error> {
@@ -84,15 +115,22 @@ impl Run {
     }
 }
 
+/// Also says whether the session's next view is worth preparing.
 fn store(
     sessions: &Sessions,
     mut session: Stored,
     request: &v1::SendTurnRequest,
     Update { told, notices, changes }: Update,
+    Fitted { mark, decided, reports, facts }: Fitted,
     outcome: Outcome,
     transcript: &Transcript,
-) -> Result<v1::TurnResult, Error> {
-    let mut result = outcome.result();
+) -> Result<(v1::TurnResult, bool), Error> {
+    let window = facts.window(outcome.usage.prompt_tokens + outcome.output_tokens);
+    let mut result =
+        v1::TurnResult { window: Some(window), compactions: reports, ..outcome.result() };
+    let last_epoch = std::mem::replace(&mut session.head.view, mark).epoch;
+    // A turn that was cancelled before its prompt was computed has no counts.
+    session.head.view.used_tokens = Some(window.used_tokens).filter(|&tokens| tokens > 0);
     result.parts = outcome.message.parts.into_iter().map(wire::write_part).collect();
     if let StopReason::StopString(text) = outcome.stop {
         result.stop_string = text;
@@ -109,6 +147,9 @@ fn store(
         generated,
         notices: if notices.is_empty() { String::new() } else { to_json(&notices) },
     };
-    sessions.store.append_turn(&session, &changes, &record, transcript)?;
-    Ok(record.result)
+    sessions.store.append_turn(&session, &Changes { decided, ..changes }, &record, transcript)?;
+    if last_epoch != facts.epoch {
+        sessions.pipeline.lifecycle.close(&session.key, last_epoch);
+    }
+    Ok((record.result, sessions.is_worth_looking_ahead(&session, window)))
 }

@@ -1,23 +1,23 @@
 //! Starting, joining and cancelling a session's turns.
-//!
-//! While the pipeline remembers the last turn, the next one reads none of the history.
 
 use std::{sync::Arc, time::Instant};
 
-use hearth_context::Day;
+use hearth_context::{Day, compaction::Compactor};
 use hearth_proto::v1;
+use prost::Message;
 
 use super::{
-    Feed, Sessions, history,
+    Feed, Sessions,
+    fitting::Arrival,
     prefix::{Surroundings, Update},
-    run::Run,
+    run::{Draft, Run},
     slots::Slot,
     wire,
 };
 use crate::{
     error::Error,
     store::{SessionKey, Stored},
-    turn::{Caching, Input, ResponseId, SessionName, TurnRequest},
+    turn::{Caching, ResponseId, SessionName, limits::check_messages},
 };
 
 impl Sessions {
@@ -30,9 +30,9 @@ impl Sessions {
     ) -> Result<Feed, Error> {
         // Unset and empty mean the same, so a retry may send either.
         request.sampling.get_or_insert_default();
-        // Only a listing of skills depends on the window, and a replay needs no worker.
-        let window_tokens =
-            if request.skills.is_empty() { Ok(0) } else { self.pipeline.window_tokens().await };
+        // Only skills and restored files are cut to the window here, and a replay needs no worker.
+        let is_cut = !request.skills.is_empty() || !request.restored_files.is_empty();
+        let window_tokens = if is_cut { self.pipeline.room_tokens().await } else { Ok(0) };
         self.locked(key, move |this, session, slot| {
             if let Some((first, feed)) = this.find(&session, slot, &request.turn_id)? {
                 let message =
@@ -43,16 +43,9 @@ impl Sessions {
                     Err(Error::AlreadyExists(message))
                 };
             }
-            if session.head.closed {
-                return Err(Error::Closed);
-            }
-            if let Some(running) = &slot.running {
-                return Err(Error::Busy(running.request.turn_id.clone()));
-            }
-            // Here it fails the call and not its stream, so a gateway that forwarded it can wait.
-            this.pipeline.check_open()?;
-            let (turn, update) = this.prepare(&session, &request, window_tokens?, received)?;
-            Ok(Run::spawn(this, slot, request, update, turn))
+            this.check_free(&session, slot)?;
+            let (draft, update) = this.prepare(session, &request, window_tokens?, received)?;
+            Ok(Run::spawn(this, slot, request, update, draft))
         })
         .await
     }
@@ -98,15 +91,21 @@ impl Sessions {
 
     fn prepare(
         &self,
-        session: &Stored,
+        session: Stored,
         request: &v1::SendTurnRequest,
         window_tokens: usize,
         received: Instant,
-    ) -> Result<(TurnRequest, Update), Error> {
-        let Stored { key, head, .. } = session;
+    ) -> Result<(Draft, Update), Error> {
+        let Stored { key, head, .. } = &session;
         let template_has_date = self.renderer.uses_date();
         let surroundings = Surroundings { today: Day::today(), template_has_date, window_tokens };
-        let (update, offer) = Update::new(&self.store, session, request, surroundings)?;
+        let (mut update, offer) = Update::new(&self.store, &session, request, surroundings)?;
+        if !request.restored_files.is_empty() {
+            let files = request.restored_files.iter().cloned().map(|file| (file.name, file.text));
+            let policy = self.rules(&session).policy;
+            let compactor = Compactor::new(&self.renderer, &policy, window_tokens);
+            update.notices.extend(compactor.restore(&files.collect::<Vec<_>>()));
+        }
         let mut options = wire::options(request)?;
         options.tools = Some(offer.tools.into());
         options.masked_tools.extend(offer.removed);
@@ -118,19 +117,6 @@ impl Sessions {
 
         let last_turn =
             (!head.response_id.is_empty()).then(|| ResponseId::parse(&head.response_id));
-        let input = match last_turn.and_then(|id| self.pipeline.recall(&key.tenant, id, &messages))
-        {
-            Some(earlier) => Input::Continued { earlier, messages },
-            None => {
-                let first_day = update.told.first_day;
-                let mut whole =
-                    history::conversation(&self.store, &self.renderer, session, first_day)?;
-                whole.messages.extend(messages);
-                tracing::debug!(turns = session.turn_count, "read a session's history");
-                Input::Whole(whole)
-            }
-        };
-
         let (scope, automatic) = wire::caching(&head.settings)?;
         let mut hints = request.hints.unwrap_or_default();
         hints.subagent |= !head.parent_id.is_empty();
@@ -145,6 +131,9 @@ impl Sessions {
             ..Caching::default()
         };
         cache.check()?;
-        Ok((TurnRequest { tenant: key.tenant.clone(), input, options, cache, received }, update))
+        check_messages(&messages)?;
+        let mut arrival = Arrival { session, messages, bytes: request.encoded_len() };
+        let fitted = self.fit_at_once(&mut arrival);
+        Ok((Draft { arrival, fitted, options, cache, received }, update))
     }
 }

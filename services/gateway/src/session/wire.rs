@@ -37,7 +37,10 @@ fn message(sent: &v1::ChatMessage) -> Result<Message, Error> {
         let rule = "thinking and calls are the assistant's, and results a tool's or the user's";
         return Err(Error::Invalid(rule.to_owned()));
     }
-    if parts.is_empty() || !sent.text.is_empty() {
+    if parts.is_empty() && role == Role::Tool {
+        // It is rendered alike, and this way compaction knows it for a result.
+        parts.push(Part::Result(ToolResult { text: sent.text.clone(), ..ToolResult::default() }));
+    } else if parts.is_empty() || !sent.text.is_empty() {
         parts.push(Part::Text(sent.text.clone()));
     }
     Ok(Message::with_parts(role, parts))

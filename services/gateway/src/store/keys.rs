@@ -32,6 +32,10 @@ pub enum Key<'a> {
     Reminder(u64, &'a SessionKey),
     /// Holds the `Opening`, in the first log of a lineage.
     Opening(Log<'a>),
+    /// Holds the `Opening` that a clear has put in its place.
+    Reopening(Log<'a>),
+    /// Holds a `Decided`.
+    Decision(Log<'a>, u32),
     /// Holds an `Offer` as JSON, if there ever were tools.
     Offer(Log<'a>),
     /// Holds `Sections` as JSON.
@@ -63,6 +67,8 @@ impl Key<'_> {
                 [&[REMINDERS][..], &time.to_be_bytes(), &session.prefix()].concat()
             }
             Key::Opening(log) => log.key(b'o', &[]),
+            Key::Reopening(log) => log.key(b'p', &[]),
+            Key::Decision(log, number) => log.key(b'c', &number.to_be_bytes()),
             Key::Offer(log) => log.key(b'f', &[]),
             Key::Sections(log) => log.key(b'v', &[]),
             Key::TurnCount(log) => log.key(b'n', &[]),
@@ -109,8 +115,8 @@ impl Log<'_> {
     }
 
     /// What only the log's own session reads.
-    pub fn private(self) -> [Range<Vec<u8>>; 5] {
-        [b'f', b'v', b'n', b'd', b'i'].map(|kind| within(self.key(kind, &[])))
+    pub fn private(self) -> [Range<Vec<u8>>; 7] {
+        [b'f', b'v', b'n', b'd', b'i', b'p', b'c'].map(|kind| within(self.key(kind, &[])))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Forks and deletion. A fork reads its ancestors' logs where they are, and copies no turn.
+//! Forks and deletion. A fork reads its ancestors' logs where they are, and copies no turn: only
+//! the decisions that its view is made from.
 //!
 //! A log that has been forked lists its readers, and how far each reads. It keeps exactly the turns
 //! that one of them does.
@@ -22,7 +23,15 @@ impl Store {
         child.head.inherited = parent.head.inherited.iter().cloned().chain([newest]).collect();
         child.turn_count = parent.turn_count;
 
-        let changes = Changes { offer: self.offer(parent)?, sections: self.sections(parent)? };
+        let changes = Changes {
+            offer: self.offer(parent)?,
+            sections: self.sections(parent)?,
+            reopening: self.get(&Key::Reopening(parent.log()))?,
+            decided: self.decisions_in_view(parent)?,
+        };
+        let view = &mut child.head.view;
+        view.inherited_from = view.decision_count - changes.decided.len() as u32;
+        view.pending_count = 0;
         let mut batch = begin(child, &changes);
         put(&mut batch, &Key::TurnCount(child.log()), &child.turn_count);
         put(&mut batch, &Key::Reader(parent.log(), &parent.head.log), &ALL_TURNS);

@@ -4,6 +4,7 @@
 //! sure that one session has one writer at a time.
 
 mod database;
+mod decisions;
 mod index;
 mod keys;
 mod lineage;
@@ -25,7 +26,7 @@ use self::{
 };
 pub use self::{
     keys::{SessionKey, TurnIndex},
-    records::{Head, LogName, Offer, Opening, Reminder, Transcript, TurnRecord},
+    records::{Decided, Head, LogName, Offer, Opening, Reminder, Transcript, TurnRecord, ViewMark},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -62,6 +63,8 @@ pub struct Stored {
 pub struct Changes {
     pub offer: Option<Offer>,
     pub sections: Option<Sections>,
+    pub reopening: Option<Opening>,
+    pub decided: Vec<Decided>,
 }
 
 impl Stored {
@@ -108,10 +111,17 @@ impl Store {
     }
 
     pub fn put_head(&self, session: &Stored) -> Result<(), StoreError> {
-        self.database.write(begin(session, &Changes::default()))
+        self.change(session, &Changes::default())
+    }
+
+    pub fn change(&self, session: &Stored, changes: &Changes) -> Result<(), StoreError> {
+        self.database.write(begin(session, changes))
     }
 
     pub fn opening(&self, session: &Stored) -> Result<Opening, StoreError> {
+        if let Some(reopening) = self.get(&Key::Reopening(session.log()))? {
+            return Ok(reopening);
+        }
         let first = session.head.inherited.first().map_or(&session.head.log, |first| &first.log);
         if first.is_session_id {
             let system_prompt = session.head.system_prompt.clone();
@@ -188,6 +198,12 @@ fn begin(session: &Stored, changes: &Changes) -> WriteBatch {
     }
     if let Some(sections) = &changes.sections {
         put(&mut batch, &Key::Sections(session.log()), &to_json(sections));
+    }
+    if let Some(opening) = &changes.reopening {
+        put(&mut batch, &Key::Reopening(session.log()), opening);
+    }
+    for decided in &changes.decided {
+        put(&mut batch, &Key::Decision(session.log(), decided.number), decided);
     }
     batch
 }

@@ -8,7 +8,7 @@ use hearth_proto::v1;
 use serde::{Deserialize, Serialize};
 
 /// Raised by any change that an older build would misread.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// All that is small and current about a session.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -40,6 +40,54 @@ pub struct Head {
     /// Of the last turn, under which the pipeline may still have its prompt.
     #[prost(string, tag = "11")]
     pub response_id: String,
+    /// Before version 3 nothing was compacted, which is what its defaults say.
+    #[prost(message, required, tag = "20")]
+    pub view: ViewMark,
+}
+
+/// Where the model's view of a session begins, and how long its decision log is. Messages are
+/// numbered from 0 over the whole history, replies included.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct ViewMark {
+    #[prost(uint32, tag = "1")]
+    pub decision_count: u32,
+    /// The first message in view, the turn that has it, and that turn's first message.
+    #[prost(uint64, tag = "2")]
+    pub start: u64,
+    #[prost(uint32, tag = "3")]
+    pub first_turn: u32,
+    #[prost(uint64, tag = "4")]
+    pub first_message: u64,
+    /// How many turns have changed the prefix.
+    #[prost(uint32, tag = "5")]
+    pub epoch: u32,
+    /// The most tokens that the view can have, if that is known.
+    #[prost(uint32, optional, tag = "6")]
+    pub used_tokens: Option<u32>,
+    /// How many decisions follow those that count, and the digest of the messages that they are for.
+    #[prost(uint32, tag = "7")]
+    pub pending_count: u32,
+    #[prost(fixed64, tag = "8")]
+    pub pending_digest: u64,
+    /// The changes of the prefix since the last turn.
+    #[prost(message, repeated, tag = "9")]
+    pub unreported: Vec<v1::Compaction>,
+    /// A fork lacks the decisions before this one.
+    #[prost(uint32, tag = "10")]
+    pub inherited_from: u32,
+}
+
+/// One entry of the decision log.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Decided {
+    #[prost(uint32, tag = "1")]
+    pub number: u32,
+    /// How many messages the history had.
+    #[prost(uint64, tag = "2")]
+    pub at: u64,
+    /// An `Entry`, in its own stored form.
+    #[prost(string, tag = "3")]
+    pub entry: String,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -60,7 +108,7 @@ pub struct Stretch {
     pub end: u32,
 }
 
-/// What stands before the first message. It never changes.
+/// What stands before the first message. Only a clear replaces it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Opening {
     /// As the client gave it.

@@ -118,9 +118,9 @@ fn a_store_that_is_open_elsewhere_is_refused() {
 fn another_format_version_is_refused() {
     let dir = filled();
     let mut batch = WriteBatch::default();
-    put(&mut batch, &Key::Version, &3_u32);
+    put(&mut batch, &Key::Version, &(records::VERSION + 1));
     Store::open(dir.path()).unwrap().database.write(batch).unwrap();
-    assert!(matches!(Store::open(dir.path()), Err(StoreError::Version(3))));
+    assert!(matches!(Store::open(dir.path()), Err(StoreError::Version(_))));
 }
 
 /// Whatever the order of turns, forks and deletions, each session reads its own history, and the

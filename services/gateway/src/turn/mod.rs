@@ -40,6 +40,7 @@ use crate::{
     auth::TenantName,
     blocking,
     cache::{Inquirer, Ledger, Memory, Recall, Visit},
+    compaction::Policies,
     error::Error,
     lifecycle::Lifecycle,
     metrics::Metrics,
@@ -62,6 +63,7 @@ pub struct Pipeline {
     admission: Arc<Semaphore>,
     idle_admission: Arc<Semaphore>,
     pub lifecycle: Lifecycle,
+    pub policies: Policies,
     /// What a drain waits for. Once it is closed, no turn starts.
     pub running: TaskTracker,
 }
@@ -84,6 +86,7 @@ impl Pipeline {
             admission: Arc::new(Semaphore::new(MAX_TURNS)),
             idle_admission: Arc::new(Semaphore::new(MAX_IDLE)),
             lifecycle: Lifecycle::new(config.peers.clone(), config.view.clone()),
+            policies: config.cache.compaction.clone(),
             running: TaskTracker::new(),
         }
     }
@@ -137,6 +140,15 @@ impl Pipeline {
     /// Waits a little for a worker, since only those know it.
     pub async fn window_tokens(&self) -> Result<usize, Error> {
         self.router.await_window_tokens(retry::NEW_TURN_PATIENCE).await
+    }
+
+    pub fn known_window_tokens(&self) -> Option<usize> {
+        self.router.window_tokens()
+    }
+
+    /// Those that no turn will report.
+    pub fn count_compactions(&self, compactions: &[v1::Compaction]) {
+        self.metrics.count_compactions(compactions);
     }
 
     /// The window, or what the largest pool holds if that is less. `None` while there is no worker.

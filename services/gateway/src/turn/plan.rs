@@ -89,7 +89,9 @@ impl Plan {
         };
         let parser = renderer.parser(&rules, options.stop.clone(), format!("call_{id}_"));
         let reply = Reply::new(Arc::clone(renderer), parser, &options, work.max_tokens, received);
-        caching.view.window_tokens = window_tokens as u32;
+        if caching.view.window_tokens == 0 {
+            caching.view.window_tokens = window_tokens as u32;
+        }
         let visit = Visit {
             id,
             tenant,

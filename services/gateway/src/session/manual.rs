@@ -1,0 +1,116 @@
+//! The compactions that a client asks for, between turns.
+//!
+//! A summary is written with no lock held, and is logged only if the session has merely grown since.
+//! The next turn reports it too, so a prefix never changes on a turn that does not say so.
+
+use std::sync::Arc;
+
+use hearth_context::{
+    Day,
+    compaction::{Decision, Entry, Occasion, Stage},
+    topology::Notice,
+};
+use hearth_proto::v1;
+
+use super::{Sessions, prefix, slots::Slot, views::Kept};
+use crate::{
+    compaction::{self, Ahead, Forker},
+    error::Error,
+    store::{Changes, SessionKey, Stored},
+    turn::Urgency,
+};
+
+const MOST_UNREPORTED: usize = 8;
+
+impl Sessions {
+    pub async fn compact(
+        self: &Arc<Self>,
+        key: SessionKey,
+        instructions: String,
+    ) -> Result<Option<v1::Compaction>, Error> {
+        let occasion =
+            Occasion::Manual { instructions: Some(instructions).filter(|it| !it.is_empty()) };
+        let (forker, log, request) = self
+            .between_turns(key.clone(), |_, session, forker, kept| {
+                let request = forker.compactor().summary_request(&kept.tracked.view, occasion);
+                Ok((forker, session.head.log, request))
+            })
+            .await?;
+        let Some(request) = request else { return Ok(None) };
+        let attempt = forker.summarize(request, &Urgency::awaited()).await?.prepared;
+        self.between_turns(key, move |this, session, forker, kept| {
+            if session.head.log != log {
+                return Err(super::no_session(&session.key));
+            }
+            let entry = forker.compactor().conclude(&mut kept.tracked.view.clone(), attempt);
+            let entry = Entry { stage: Stage::Manual, ..entry };
+            this.decide(session, forker, &kept, &entry, Changes::default()).map(Some)
+        })
+        .await
+    }
+
+    /// The date and the listings are told anew, and the system prompt if there are `sections`.
+    pub async fn clear(
+        self: &Arc<Self>,
+        key: SessionKey,
+        sections: Vec<v1::Section>,
+    ) -> Result<v1::Compaction, Error> {
+        self.between_turns(key, move |this, mut session, forker, kept| {
+            let changes = prefix::reopen(&this.store, &mut session, &sections, Day::today())?;
+            let mut entry = forker.compactor().clear(&mut kept.tracked.view.clone());
+            if let Decision::Cut { notices, .. } = &mut entry.decision {
+                notices.retain(|notice| match notice {
+                    Notice::Tools { .. } => true,
+                    Notice::Section { .. } => sections.is_empty(),
+                    Notice::Attachment { .. } | Notice::Date(_) => false,
+                });
+            }
+            this.decide(session, forker, &kept, &entry, changes)
+        })
+        .await
+    }
+
+    async fn between_turns<T: Send + 'static>(
+        self: &Arc<Self>,
+        key: SessionKey,
+        decide: impl FnOnce(&Self, Stored, Forker, Kept) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let room_tokens = self.pipeline.room_tokens().await;
+        self.locked(key, move |this, session, slot: &mut Slot| {
+            this.check_free(&session, slot)?;
+            let forker = this.forker(&session, room_tokens?)?;
+            let kept = this.views.current(&this.store, &this.renderer, &session)?;
+            decide(this, session, forker, kept)
+        })
+        .await
+    }
+
+    fn decide(
+        &self,
+        mut session: Stored,
+        forker: Forker,
+        Kept { tracked, .. }: &Kept,
+        entry: &Entry,
+        changes: Changes,
+    ) -> Result<v1::Compaction, Error> {
+        let (mark, report) = (&mut session.head.view, tracked.report(entry, &tracked.view));
+        let decided = tracked.log(std::slice::from_ref(entry), mark);
+        if entry.breaks_prefix {
+            mark.unreported.push(v1::Compaction { summary: String::new(), ..report.clone() });
+            mark.unreported.drain(..mark.unreported.len().saturating_sub(MOST_UNREPORTED));
+            // Unknown until the next turn.
+            mark.used_tokens = None;
+        }
+        self.store.change(&session, &Changes { decided, ..changes })?;
+        self.views.forget(&session);
+        if !entry.breaks_prefix {
+            self.pipeline.count_compactions(&[compaction::report(entry)]);
+        } else if forker.rules.prewarm {
+            let (kept, ahead) =
+                (self.views.current(&self.store, &self.renderer, &session)?, Ahead::start());
+            ahead.offer_changed(forker, kept.tracked.view.clone());
+            self.views.keep(&session, Kept { ahead: Some(Arc::new(ahead)), ..kept });
+        }
+        Ok(report)
+    }
+}
