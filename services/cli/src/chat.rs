@@ -1,13 +1,15 @@
 //! `hearth chat`: one user message for each line of standard input. Only replies go to standard output.
+//!
+//! `/compact` and `/clear` are commands only at a terminal. Piped text is always the user's own.
 
 use std::io::{self, IsTerminal};
 
 use anyhow::Context;
-use hearth_proto::v1::Role;
+use hearth_proto::v1::{Compaction, Role};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::client::{ReplyOptions, Server, Session, Turn};
+use crate::client::{ReplyOptions, Server, Session, Turn, compaction};
 use crate::{output, text_file};
 
 #[derive(clap::Args)]
@@ -47,12 +49,22 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if message.trim().is_empty() {
             continue;
         }
-        match take_turn(&mut session, message, &args).await {
+        let done = match message.trim().split_once(' ').unwrap_or((message.trim(), "")) {
+            ("/compact", wishes) if interactive => session.compact(wishes).await.map(report),
+            ("/clear", "") if interactive => session.clear().await.map(report),
+            _ => take_turn(&mut session, message, &args).await,
+        };
+        match done {
             // A failed turn leaves the session as it was, so a person can try again.
             Err(error) if interactive => crate::report(&error),
             result => result?,
         }
     }
+}
+
+fn report(step: Option<Compaction>) {
+    let words = step.as_ref().map_or("nothing to summarise".to_owned(), compaction::describe);
+    eprintln!("[{}]", output::printable(&words));
 }
 
 async fn take_turn(session: &mut Session, message: &str, args: &Args) -> anyhow::Result<()> {
@@ -63,6 +75,7 @@ async fn take_turn(session: &mut Session, message: &str, args: &Args) -> anyhow:
         let turn = session.send(Role::User, message, &args.reply, output::print).await?;
         output::print("\n")?;
         eprintln!("{}", turn.summary());
+        turn.compactions.into_iter().map(Some).for_each(report);
     }
     Ok(())
 }
@@ -82,7 +95,7 @@ fn to_json(session_id: &str, turn: &Turn) -> serde_json::Value {
         "output_tokens": turn.output_tokens,
         "finish_reason": finish_reason.to_lowercase(),
         "ttft_ms": output::round(turn.ttft_ms, 3),
-        // The gateway sends every history whole.
-        "compactions": [],
+        "window": compaction::window_json(&turn.window),
+        "compactions": compaction::steps_json(&turn.compactions),
     })
 }

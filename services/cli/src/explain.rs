@@ -3,10 +3,12 @@
 use std::fmt::Write;
 
 use hearth_proto::v1::admin_service_client::AdminServiceClient;
-use hearth_proto::v1::{ExplainRequest, ExplainResponse, ExplainedTurn, PromptUsage, Tier};
+use hearth_proto::v1::{
+    ExplainRequest, ExplainResponse, ExplainedTurn, MissCause, PromptUsage, Tier,
+};
 use serde_json::{Map, Value, json};
 
-use crate::client::{self, Server};
+use crate::client::{self, Server, compaction};
 use crate::output;
 
 const TIERS: [Tier; 4] = [Tier::Hbm, Tier::Dram, Tier::Nvme, Tier::Peer];
@@ -52,8 +54,9 @@ fn costs(report: &ExplainResponse) -> (f64, u64) {
 }
 
 fn to_text(report: &ExplainResponse) -> Result<String, std::fmt::Error> {
-    let header =
-        ["TURN", "PROMPT", "HIT", "HBM", "DRAM", "NVME", "PEER", "WRITTEN", "COST", "BREAK"];
+    let header = [
+        "TURN", "PROMPT", "FULL", "HIT", "HBM", "DRAM", "NVME", "PEER", "WRITTEN", "COST", "BREAK",
+    ];
     let mut rows = vec![header.map(String::from)];
     let mut notes = String::new();
     for (number, turn, usage) in turns(report) {
@@ -63,6 +66,7 @@ fn to_text(report: &ExplainResponse) -> Result<String, std::fmt::Error> {
         rows.push([
             number.to_string(),
             usage.prompt_tokens.to_string(),
+            format!("{}%", compaction::percent_full(&turn.window.unwrap_or_default())),
             format!("{percent}%"),
             hbm,
             dram,
@@ -72,7 +76,11 @@ fn to_text(report: &ExplainResponse) -> Result<String, std::fmt::Error> {
             format!("{:.0}", turn.cost),
             broken.map_or("-".to_owned(), |miss| miss.cause().name()),
         ]);
-        if let Some(miss) = &turn.miss {
+        for step in &turn.compactions {
+            writeln!(notes, "Turn {number} was {}.", compaction::describe(step))?;
+        }
+        if let Some(miss) = turn.miss.as_ref().filter(|miss| miss.cause() != MissCause::Compaction)
+        {
             let (tokens, explanation) = (miss.missed_tokens, &miss.explanation);
             writeln!(notes, "Turn {number} missed {tokens} tokens: {explanation}.")?;
             if !miss.advice.is_empty() {
@@ -114,6 +122,8 @@ fn to_json(report: &ExplainResponse) -> Value {
             "written_1h_tokens": usage.written_1h_tokens,
             "cost": output::round(turn.cost, 2),
             "miss": miss,
+            "window": compaction::window_json(&turn.window.unwrap_or_default()),
+            "compactions": compaction::steps_json(&turn.compactions),
         })
     });
     let (cost, uncached_cost) = costs(report);

@@ -30,11 +30,11 @@ use hearth_context::{
 use serde::Deserialize;
 use tonic::service::Routes;
 
-pub use crate::{cache::Prices, compaction::Policies};
 use crate::{
     auth::Refusals, grpc::Port, homes::Homes, metrics::Metrics, routing::Router, session::Sessions,
     store::Store, turn::Pipeline,
 };
+pub use crate::{cache::Prices, compaction::Policies};
 
 /// What a gateway serves, and where it finds the rest of the cluster.
 pub struct Config {

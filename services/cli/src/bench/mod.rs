@@ -1,5 +1,6 @@
 //! `hearth bench`: measurements of a whole server, and of the engine alone.
 
+mod compaction;
 mod engine;
 mod gateway;
 mod gpu;
@@ -18,6 +19,8 @@ pub enum Command {
     Replay(replay::Args),
     /// Time warm turns through a gateway whose model costs nothing
     Gateway(gateway::Args),
+    /// Compare the gateway's compaction with a client's, and check long sessions
+    Compaction(compaction::Args),
     /// Time puts, gets and existence checks between two processes
     Pool(pool::Args),
     /// Time the scheduler's prefix index and placement, with no server
@@ -47,6 +50,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Replay(args) => replay::run(args).await,
         Command::Gateway(args) => gateway::run(args).await,
+        Command::Compaction(args) => compaction::run(args).await,
         Command::Pool(args) => tokio::task::spawn_blocking(move || pool::run(&args)).await?,
         Command::Gpu(args) => tokio::task::spawn_blocking(move || gpu::run(&args)).await?,
         Command::Index(args) => tokio::task::spawn_blocking(move || index::run(&args)).await?,

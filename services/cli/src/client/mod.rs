@@ -1,5 +1,6 @@
 //! The gRPC connection that the operator's commands use, and its errors in a user's terms.
 
+pub mod compaction;
 mod session;
 
 use std::io;

@@ -8,7 +8,7 @@ use hearth_proto::v1::session_service_client::SessionServiceClient;
 use hearth_proto::v1::{self, ChatMessage, Role};
 use tonic::Code;
 
-use super::{Connection, explain};
+use super::{Connection, compaction, explain};
 
 pub struct Session {
     client: SessionServiceClient<Connection>,
@@ -45,6 +45,8 @@ pub struct Turn {
     pub usage: v1::PromptUsage,
     pub output_tokens: u32,
     pub ttft_ms: f64,
+    pub window: v1::WindowUse,
+    pub compactions: Vec<v1::Compaction>,
 }
 
 impl Session {
@@ -81,6 +83,18 @@ impl Session {
 
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// `None` if there is nothing to summarise.
+    pub async fn compact(&mut self, instructions: &str) -> anyhow::Result<Option<v1::Compaction>> {
+        let (session_id, instructions) = (self.id.clone(), instructions.to_owned());
+        let request = v1::CompactSessionRequest { session_id, instructions };
+        Ok(self.client.compact_session(request).await.map_err(explain)?.into_inner().compaction)
+    }
+
+    pub async fn clear(&mut self) -> anyhow::Result<Option<v1::Compaction>> {
+        let request = v1::ClearSessionRequest { session_id: self.id.clone(), sections: Vec::new() };
+        Ok(self.client.clear_session(request).await.map_err(explain)?.into_inner().compaction)
     }
 
     /// Runs one turn, and hands each piece of the reply to `on_text` as it arrives.
@@ -125,6 +139,8 @@ impl Session {
                         usage: result.usage.unwrap_or_default(),
                         output_tokens: result.output_tokens,
                         ttft_ms: result.ttft_ms,
+                        window: result.window.unwrap_or_default(),
+                        compactions: result.compactions,
                     });
                 }
                 // Thinking, calls, or a kind of event that is newer than this client.
@@ -152,8 +168,9 @@ impl Turn {
         };
         format!(
             "[cached {cached_tokens} of {prompt_tokens} prompt tokens, tier {tier}, \
-             TTFT {:.1} ms{ending}]",
+             TTFT {:.1} ms, window {}% full{ending}]",
             self.ttft_ms,
+            compaction::percent_full(&self.window),
         )
     }
 }

@@ -3,9 +3,9 @@
 //! It starts its own servers on the `sim` engine. Each timing includes the scheduler, a worker and
 //! the pool.
 
-mod agent;
+pub mod agent;
 mod memory;
-mod server;
+pub mod server;
 mod sessions;
 mod warm;
 
@@ -61,7 +61,7 @@ enum Part {
 }
 
 /// Named figures, in the order of their columns.
-type Row = Map<String, Value>;
+pub type Row = Map<String, Value>;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let usual = [Part::Http, Part::Grpc];
@@ -83,17 +83,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn row<const COLUMNS: usize>(figures: [(&str, Value); COLUMNS]) -> Row {
+pub fn row<const COLUMNS: usize>(figures: [(&str, Value); COLUMNS]) -> Row {
     figures.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-fn line(part: &str, row: &Row) -> String {
+pub fn line(part: &str, row: &Row) -> String {
     let figures: Vec<_> = row.iter().map(|(name, value)| format!("{name}={value}")).collect();
     format!("{part}: {}\n", figures.join(" "))
 }
 
 /// The value that `percent` of `samples` do not exceed.
-fn percentile(samples: &mut [f64], percent: usize) -> f64 {
+pub fn percentile(samples: &mut [f64], percent: usize) -> f64 {
     samples.sort_by(f64::total_cmp);
     let index = (samples.len() * percent).div_ceil(100).saturating_sub(1);
     output::round(samples.get(index).copied().unwrap_or(f64::NAN), 2)

@@ -18,6 +18,7 @@ pub const SIM: &str = "--sim=cost=0,token-bytes=8,chunk=65536,window=2000000";
 pub struct Server {
     ready_line: String,
     process: Child,
+    http: reqwest::Client,
     _data: TempDir,
 }
 
@@ -39,7 +40,13 @@ impl Server {
         let mut process = command.spawn()?;
         let stdout = process.stdout.take().context("the server has no output")?;
         let ready_line = BufReader::new(stdout).lines().next_line().await?;
-        Ok(Self { ready_line: ready_line.context("a server did not start")?, process, _data: data })
+        let http = reqwest::Client::builder().no_proxy().build()?;
+        Ok(Self {
+            ready_line: ready_line.context("a server did not start")?,
+            process,
+            http,
+            _data: data,
+        })
     }
 
     pub fn url(&self) -> anyhow::Result<Url> {
@@ -49,6 +56,11 @@ impl Server {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         let endpoint = self.address("grpc=")?.to_owned();
         client::Server::open(endpoint).connect().await
+    }
+
+    pub async fn metrics(&self) -> anyhow::Result<String> {
+        let response = self.http.get(self.url()?.join("metrics")?).send().await?;
+        Ok(response.error_for_status()?.text().await?)
     }
 
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {

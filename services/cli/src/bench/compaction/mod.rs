@@ -1,0 +1,80 @@
+//! `hearth bench compaction`: what compaction costs a session, and what it keeps.
+//!
+//! It starts its own servers, and plays an agent that reads files over gRPC.
+
+mod agent;
+mod client_style;
+mod endless;
+mod facts;
+mod wait;
+
+use serde_json::Map;
+
+use super::gateway::{
+    line,
+    server::{PORTS, Server},
+};
+use crate::{model, output};
+
+const SIM: &str = "cost=0,token-bytes=8,chunk=65536";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure [default: wait]
+    parts: Vec<Part>,
+    #[command(flatten)]
+    model: model::Choice,
+    /// Run the simulated engine, with a window of this many tokens
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(4096..=2_000_000))]
+    sim_window: Option<u32>,
+    /// The length of a session [default: 30 for `wait`, 200 for `endless`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(5..=100_000))]
+    turns: Option<u32>,
+    /// The servers' --dram
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    dram: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    /// The wait and the tokens of one session: compacted by its client, and by the gateway with and
+    /// without time between turns
+    Wait,
+    /// Check a long session with results of 100 bytes to 5 MB, and report its time and memory
+    Endless,
+    /// Count the early facts that are in view after 1, 3 and 10 summaries
+    Facts,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut report = Map::new();
+    for part in if args.parts.is_empty() { &[Part::Wait] } else { args.parts.as_slice() } {
+        let (name, rows) = match part {
+            Part::Wait => ("wait", wait::run(&args).await?),
+            Part::Endless => ("endless", endless::run(&args).await?),
+            Part::Facts => ("facts", facts::run(&args).await?),
+        };
+        if !args.json {
+            output::print(&rows.iter().map(|row| line(name, row)).collect::<String>())?;
+        }
+        report.insert(name.to_owned(), rows.into());
+    }
+    if args.json {
+        output::print_json(&report.into())?;
+    }
+    Ok(())
+}
+
+impl Args {
+    /// With an empty pool.
+    async fn server(&self) -> anyhow::Result<Server> {
+        let sim = self.sim_window.map(|window| format!("--sim={SIM},window={window}"));
+        let mut arguments = vec!["up", "--prefill=0", "--nvme=0", "--dram", &self.dram];
+        arguments.extend(sim.iter().flat_map(|sim| ["--engine=sim", sim]).chain(PORTS));
+        Server::start(&self.model.name, &arguments).await
+    }
+}
