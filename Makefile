@@ -1,6 +1,9 @@
 # `make run` shows Hearth at work; `make run MODEL=ID|DIR` does so with another model.
 # `make test` runs the tests. Both first install whatever is missing.
 # `make sdk-test` runs only those of Anthropic's and OpenAI's Python packages.
+# `make wheel` builds the Python package hearthkv into target/wheels.
+# `make vllm-connector-test VLLM_ENV=DIR` and `make sglang-test SGLANG_ENV=DIR` test it in those
+# engines, given a Python environment that has one.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 
@@ -10,6 +13,7 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 CARGO := env cargo
 
 .PHONY: run test sdk-test python-tools cuda gpu-bundle rdma-test setup
+.PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test sglang-test
 
 run: setup
 	$(CARGO) run --release --locked -p hearth -- demo $(if $(MODEL),--model "$(MODEL)")
@@ -18,13 +22,44 @@ PYTHON_TOOLS := target/python
 PYTEST := $(PYTHON_TOOLS)/bin/pytest --quiet tests/sdk
 
 # cargo builds the binary for its own tests, and pytest then starts the same one.
-test: setup python-tools
+test: setup python-tools hearthkv
 	$(CARGO) test --workspace --locked
 	$(PYTEST)
+	$(HEARTHKV_TEST) $(CONNECTORS)/tests/test_*.py
 
-sdk-test: setup python-tools
-	$(CARGO) build --locked -p hearth
+sdk-test: python-tools debug-build
 	$(PYTEST)
+
+debug-build: setup
+	$(CARGO) build --locked -p hearth
+
+CONNECTORS := services/connectors
+MATURIN := $(PYTHON_TOOLS)/bin/maturin build --manifest-path $(CONNECTORS)/Cargo.toml \
+	--target-dir target/connectors --interpreter $(PYTHON_TOOLS)/bin/python
+# The tests import the package from here, so that an engine's environment is left as it is.
+HEARTHKV := $(CURDIR)/target/connectors/site
+HEARTHKV_TEST := PYTHONPATH=$(HEARTHKV) $(PYTHON_TOOLS)/bin/pytest --quiet
+
+wheel: setup python-tools
+	$(MATURIN) --release --out target/wheels
+
+# A quick build, for the tests.
+hearthkv: setup python-tools
+	rm -rf $(HEARTHKV) target/connectors/wheel
+	$(MATURIN) --out target/connectors/wheel
+	$(PYTHON_TOOLS)/bin/pip install --quiet --disable-pip-version-check --target $(HEARTHKV) \
+		target/connectors/wheel/*.whl
+
+hearthkv-test: hearthkv debug-build
+	$(HEARTHKV_TEST) $(CONNECTORS)/tests/test_*.py
+
+vllm-connector-test: hearthkv debug-build
+	$(if $(VLLM_ENV),,$(error set VLLM_ENV to a Python environment that has vLLM))
+	$(HEARTHKV_TEST) $(CONNECTORS)/tests/engines/test_vllm.py
+
+sglang-test: hearthkv debug-build
+	$(if $(SGLANG_ENV),,$(error set SGLANG_ENV to a Python environment that has SGLang and pytest))
+	PYTHONPATH=$(HEARTHKV) $(SGLANG_ENV)/bin/pytest --quiet $(CONNECTORS)/tests/engines/test_sglang.py
 
 python-tools: $(PYTHON_TOOLS)/installed
 

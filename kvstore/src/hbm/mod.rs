@@ -18,6 +18,7 @@ mod slots;
 mod stand_in;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "cuda")]
 mod timing;
 mod watch;
 
@@ -25,6 +26,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
+#[cfg(feature = "cuda")]
+pub use self::timing::{CopyRates, time_copies};
 use self::{demote::WriteThrough, flight::Flight, shared::State, slots::Hold};
 pub use self::{
     error::HbmError,
@@ -32,7 +35,6 @@ pub use self::{
     promote::Hit,
     slab::Slab,
     stand_in::StandIn,
-    timing::{CopyRates, time_copies},
 };
 pub(crate) use self::{shared::Shared, watch::Follower};
 use crate::{BlockId, Pool, PoolFull, catalog::Standing};
