@@ -1,11 +1,14 @@
 //! How large a pool is, and where it keeps its files.
 
-use std::{num::NonZeroU64, path::PathBuf};
+use std::{num::NonZeroU64, path::PathBuf, time::Duration};
 
 use crate::Eviction;
 
 /// The largest block that a pool takes.
 pub const MAX_BLOCK_BYTES: usize = 1 << 30;
+
+/// A longer lease is cut to this.
+pub const LONGEST_LEASE: Duration = Duration::from_hours(24);
 
 /// What [`Pool::open`](crate::Pool::open) needs.
 #[derive(Clone, Debug)]

@@ -13,7 +13,7 @@
 //!     kv_dtype: "bf16".into(),
 //!     layout: "layers=2".into(),
 //! });
-//! let chain = Chain::new(root, Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks: 0 });
+//! let chain = Chain::new(root, Scope::new("acme"));
 //! let pool = Pool::open(PoolConfig::new(4096, 1 << 20))?;
 //!
 //! let mut block = pool.allocate()?;
@@ -37,6 +37,7 @@ mod key;
 mod ledger;
 mod nvme;
 mod pool;
+mod report;
 mod retention;
 mod sim_tier;
 mod slab;
@@ -44,15 +45,16 @@ mod space;
 mod tier;
 pub mod transfer;
 
-pub use catalog::Departure;
 pub use checksum::Checksum;
-pub use config::{MAX_BLOCK_BYTES, NvmeConfig, PoolConfig};
+pub use config::{LONGEST_LEASE, MAX_BLOCK_BYTES, NvmeConfig, PoolConfig};
 pub use dram::{Arena, POISON};
 pub use error::{OpenError, PoolFull};
 pub use key::{
-    BLOCK_TOKENS, BlockId, BlockKey, Chain, KeyRoot, ModelIdentity, Namespace, Part, Scope, Token,
+    BLOCK_TOKENS, BlockId, BlockKey, Chain, KeyRoot, ModelIdentity, Namespace, Owner, Part, Purged,
+    Scope, TenantId, Token, Writer,
 };
 pub use pool::{Changes, Hit, Pinned, Pool, Prefix, Watch, Writing};
+pub use report::{Departure, Evictions, Holding, TierReport};
 pub use retention::{Eviction, Hint, Prospect, SessionId, Stop, Turn, TurnId, Waiting};
 pub use sim_tier::SimTier;
 pub use tier::{BlockEvent, Tier, TierUsage};

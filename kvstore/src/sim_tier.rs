@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    BlockEvent, BlockId, Eviction, Hint, Stop, Tier, Turn, TurnId,
-    catalog::{Standing, Tree},
+    BlockEvent, BlockId, Eviction, Hint, Owner, Stop, Tier, Turn, TurnId,
+    catalog::{Footprint, Standing, Tree},
     slab::Handle,
 };
 
@@ -15,6 +15,13 @@ pub struct SimTier {
     tier: Tier,
     capacity_blocks: usize,
     eviction: Eviction,
+}
+
+/// The simulators count blocks.
+impl Footprint for u32 {
+    fn bytes(&self) -> u64 {
+        1
+    }
 }
 
 impl SimTier {
@@ -50,7 +57,7 @@ impl SimTier {
         let room = self.make_room(chain.len() - matched, events);
         for &id in &chain[matched..matched + room] {
             let parent = end.map(|end| self.tree.id(end));
-            end = Some(self.tree.insert(id, parent, 0, Standing::Held));
+            end = Some(self.tree.insert(id, parent, Owner::default(), 0, Standing::Held));
             events.extend([BlockEvent { id, tier: self.tier, removed: false }]);
         }
         end.into_iter().for_each(|end| self.settle(end));
@@ -92,7 +99,7 @@ impl SimTier {
         {
             events.extend([BlockEvent { id: self.tree.id(leaf), tier: self.tier, removed: true }]);
             let parent = self.tree.parent_handle(leaf);
-            self.tree.remove(leaf);
+            self.tree.remove(leaf, None);
             parent.into_iter().for_each(|parent| self.settle(parent));
         }
         blocks.min(self.capacity_blocks - self.tree.len())

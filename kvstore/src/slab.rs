@@ -63,7 +63,7 @@ pub(crate) struct Handle(NonZeroU32);
 impl Handle {
     pub const MIN: Self = Self(NonZeroU32::MIN);
 
-    fn at(index: usize) -> Self {
+    pub fn at(index: usize) -> Self {
         let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
         Self(number.expect("fewer than 2^32 items, as they would take 100 GB"))
     }

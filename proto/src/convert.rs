@@ -1,6 +1,6 @@
 //! Conversions between messages and the pool's types. Whatever comes off the wire is checked.
 
-use hearth_kvstore::{BlockId, Chain, KeyRoot, Scope, Tier, TierUsage, Token};
+use hearth_kvstore::{BlockId, Chain, KeyRoot, Scope, Tier, TierUsage, Token, Writer};
 use tonic::Status;
 
 use crate::{abridge, v1};
@@ -73,7 +73,13 @@ impl v1::Tier {
 impl From<TierUsage> for v1::TierUsage {
     fn from(usage: TierUsage) -> Self {
         let TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes } = usage;
-        Self { tier: v1::Tier::from(tier).into(), capacity_bytes, used_bytes, pinned_bytes }
+        Self {
+            tier: v1::Tier::from(tier).into(),
+            capacity_bytes,
+            used_bytes,
+            pinned_bytes,
+            leased_bytes: 0,
+        }
     }
 }
 
@@ -81,7 +87,7 @@ impl TryFrom<v1::TierUsage> for TierUsage {
     type Error = Malformed;
 
     fn try_from(usage: v1::TierUsage) -> Result<Self, Malformed> {
-        let v1::TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes } = usage;
+        let v1::TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes, .. } = usage;
         Ok(Self { tier: decode_tier(tier)?, capacity_bytes, used_bytes, pinned_bytes })
     }
 }
@@ -109,6 +115,8 @@ impl v1::Prompt {
             key_root: root.as_bytes().to_vec(),
             tenant: scope.tenant.clone(),
             purge_epoch: scope.purge_epoch,
+            session: scope.writer.session,
+            purge_stamp: scope.writer.purge_stamp,
             // No prompt has that many blocks, so the ids are the same.
             global_blocks: u32::try_from(scope.global_blocks).unwrap_or(u32::MAX),
         }
@@ -120,6 +128,7 @@ impl v1::Prompt {
             tenant: self.tenant.clone(),
             purge_epoch: self.purge_epoch,
             global_blocks: self.global_blocks as usize,
+            writer: Writer { session: self.session, purge_stamp: self.purge_stamp },
         }
     }
 }
@@ -157,7 +166,8 @@ mod tests {
             kv_dtype: String::new(),
             layout: String::new(),
         });
-        let scope = Scope { tenant: "acme".into(), purge_epoch: 3, global_blocks: 1 };
+        let writer = Writer { session: 4, purge_stamp: 5 };
+        let scope = Scope { tenant: "acme".into(), purge_epoch: 3, global_blocks: 1, writer };
         let prompt = v1::Prompt::new(root, &scope, (0..70).collect());
         assert_eq!(prompt.scope(), scope);
         assert_eq!(prompt.block_ids.len(), 2 * 32);

@@ -59,7 +59,7 @@ impl Model {
         let grammar = self.renderer.grammar(rules).unwrap();
         Request {
             prompt: [&self.renderer.render(history).unwrap().tokens, generated].concat(),
-            scope: Scope { tenant: "t".to_owned(), purge_epoch: 0, global_blocks: 0 },
+            scope: Scope::new("t"),
             sampling: Sampling::GREEDY,
             max_tokens: MAX_TOKENS - generated.len(),
             stop_tokens: self.renderer.stop_tokens().to_vec(),

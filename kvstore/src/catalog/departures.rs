@@ -1,41 +1,69 @@
-//! The blocks that left a tier most recently, so that a miss can be explained. Noting one is an
-//! append, and the rare question reads them all.
+//! The blocks that have left a tier: counts of all, and the latest by name, so that a miss can be
+//! explained and a block that comes back can be noticed.
 
-use std::collections::VecDeque;
+use std::time::Duration;
 
-use crate::BlockId;
+use hashbrown::HashTable;
 
-/// 2 MiB, for 8 million tokens.
-const MOST_DEPARTURES: usize = 1 << 18;
+use crate::{BlockId, Departure, Evictions};
 
-/// Why a block left a tier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Departure {
-    /// To make room.
-    Evicted = 0,
-    /// It could not be read back.
-    Damaged = 1,
+/// What a table of 2^18 places takes without growing.
+const GENERATION: usize = (1 << 18) / 8 * 7;
+
+/// A note is the start of an id, with these bits in place of its lowest.
+const REASON: u64 = 0b0111;
+const HAS_RETURNED: u64 = 0b1000;
+
+#[derive(Default)]
+pub(crate) struct Departures {
+    /// The newer first. When it is full, the older is forgotten.
+    generations: [HashTable<u64>; 2],
+    counts: [Evictions; Departure::ALL.len()],
 }
 
-/// Each is 63 bits of an id, and the reason.
-#[derive(Default)]
-pub(crate) struct Departures(VecDeque<u64>);
-
 impl Departures {
-    pub fn note(&mut self, id: &BlockId, why: Departure) {
-        if self.0.len() == MOST_DEPARTURES {
-            self.0.pop_front();
+    /// `age` is the time since the block's last use.
+    pub(super) fn note(&mut self, id: &BlockId, why: Departure, bytes: u64, age: Duration) {
+        self.counts[why as usize].count(bytes, age);
+        if self.generations[0].len() == GENERATION {
+            self.generations.swap(0, 1);
+            self.generations[0].clear();
         }
-        self.0.push_back(fingerprint(id) | why as u64);
+        let note = fingerprint(id) | why as u64;
+        let entry =
+            self.generations[0].entry(hash(&note), |other| hash(other) == hash(&note), hash);
+        entry.insert(note);
+    }
+
+    /// Counts a block that enters the tier as wanted again, if its departure is remembered.
+    pub fn note_return(&mut self, id: &BlockId) {
+        let wanted = hash(&fingerprint(id));
+        let mut generations = self.generations.iter_mut();
+        let note =
+            generations.find_map(|notes| notes.find_mut(wanted, |note| hash(note) == wanted));
+        if let Some(note) = note.filter(|note| **note & HAS_RETURNED == 0) {
+            self.counts[(*note & REASON) as usize].wanted_again += 1;
+            *note |= HAS_RETURNED;
+        }
     }
 
     pub fn last(&self, id: &BlockId) -> Option<Departure> {
-        let wanted = fingerprint(id);
-        let noted = self.0.iter().rfind(|&&noted| noted & !1 == wanted)?;
-        Some(if noted & 1 == 0 { Departure::Evicted } else { Departure::Damaged })
+        let wanted = hash(&fingerprint(id));
+        let mut generations = self.generations.iter();
+        let note = generations.find_map(|notes| notes.find(wanted, |note| hash(note) == wanted))?;
+        Some(Departure::ALL[(note & REASON) as usize])
+    }
+
+    pub fn counts(&self) -> Vec<(Departure, Evictions)> {
+        Departure::ALL.into_iter().zip(self.counts).collect()
     }
 }
 
 fn fingerprint(id: &BlockId) -> u64 {
-    u64::from_le_bytes(id.as_bytes().as_chunks().0[0]) & !1
+    u64::from_le_bytes(id.as_bytes().as_chunks().0[0]) & !(REASON | HAS_RETURNED)
+}
+
+/// Ids are hashes already. The cleared bits go to the middle, which a table does not use.
+fn hash(note: &u64) -> u64 {
+    (note & !(REASON | HAS_RETURNED)).rotate_left(32)
 }

@@ -4,6 +4,7 @@
 //! Whether a block is redundant depends only on the sibling after it, so an insert or a removal
 //! changes that for at most one other block.
 
+mod accounts;
 mod departures;
 mod order;
 mod table;
@@ -17,11 +18,11 @@ use std::{
     },
 };
 
-pub use departures::Departure;
+pub(crate) use accounts::Footprint;
 pub(crate) use order::{Position, Rank, Standing};
 pub(crate) use tree::Tree;
 
-use crate::{BlockEvent, BlockId, BlockKey, Tier, journal::Journal, slab::Handle};
+use crate::{BlockEvent, BlockId, BlockKey, Departure, Tier, journal::Journal, slab::Handle};
 
 pub(crate) struct Entry<V> {
     pub key: BlockKey,
@@ -36,7 +37,13 @@ pub(crate) struct Catalog<V> {
     pub journal: Journal,
 }
 
-impl<V> Catalog<V> {
+impl<V: Footprint> Footprint for Entry<V> {
+    fn bytes(&self) -> u64 {
+        self.value.bytes()
+    }
+}
+
+impl<V: Footprint> Catalog<V> {
     pub fn new(tier: Tier) -> Self {
         Self { tier, tree: Tree::new(), listing: BTreeSet::new(), journal: Journal::default() }
     }
@@ -64,7 +71,7 @@ impl<V> Catalog<V> {
     /// Adds a block that is not here yet, as just used.
     pub fn insert(&mut self, key: BlockKey, value: V, standing: Standing) -> Handle {
         let entry = Entry { key: key.clone(), value };
-        let handle = self.tree.insert(key.id(), key.parent(), entry, standing);
+        let handle = self.tree.insert(key.id(), key.parent(), key.owner(), entry, standing);
         self.journal.push(BlockEvent { id: key.id(), tier: self.tier, removed: false });
         if key.has_tokens() {
             self.tree.set_covered(handle, self.has_longer(&key));
@@ -74,8 +81,8 @@ impl<V> Catalog<V> {
         handle
     }
 
-    pub fn remove(&mut self, id: &BlockId) -> Option<Entry<V>> {
-        let entry = self.tree.remove(self.tree.find(id)?);
+    pub fn remove(&mut self, id: &BlockId, why: Departure) -> Option<Entry<V>> {
+        let entry = self.tree.remove(self.tree.find(id)?, Some(why));
         self.journal.push(BlockEvent { id: *id, tier: self.tier, removed: true });
         if entry.key.has_tokens() {
             self.listing.remove(&entry.key);

@@ -20,8 +20,9 @@ use backlog::{Backlog, Saving};
 pub(crate) use block::Block;
 
 use crate::{
-    BlockId, BlockKey, Checksum, MAX_BLOCK_BYTES, OpenError, PoolConfig, Tier, TierUsage,
-    catalog::{Catalog, Entry, Standing},
+    BlockId, BlockKey, Checksum, Departure, MAX_BLOCK_BYTES, OpenError, PoolConfig, Tier,
+    TierUsage,
+    catalog::{Catalog, Entry, Footprint, Standing, Tree},
     space::{Extent, PAGE_BYTES, Pages, Shape, Space, Trend, bytes_of, cheapest_window, pages_for},
 };
 
@@ -51,6 +52,12 @@ impl Resident {
             Saving::Queued { .. } if self.pins == 0 => Standing::Unsaved,
             _ => Standing::Held,
         }
+    }
+}
+
+impl Footprint for Resident {
+    fn bytes(&self) -> u64 {
+        bytes_of(self.block.pages())
     }
 }
 
@@ -199,6 +206,19 @@ impl DramTier {
         used
     }
 
+    pub fn tree_mut(&mut self) -> &mut Tree<Entry<Resident>> {
+        self.catalog.tree_mut()
+    }
+
+    /// Drops a block, unless it is pinned or being saved.
+    pub fn discard(&mut self, id: &BlockId, why: Departure) {
+        if self.catalog.get(id).is_some_and(|entry| entry.value.standing() != Standing::Held)
+            && let Some(extent) = self.forget(id, why)
+        {
+            self.space.give_back(extent);
+        }
+    }
+
     fn evict(&mut self, shape: Shape, limit: Standing) -> Option<Extent> {
         let tree = self.catalog.tree();
         let victims = tree.victims().take_while(|rank| rank.standing <= limit);
@@ -206,12 +226,18 @@ impl DramTier {
         let (_, window) = cheapest_window(tree, victims, home, shape, limit)?;
         let (extent, evicted) = self.space.seize(window);
         for (handle, _) in evicted {
-            let entry = self.catalog.remove(&self.catalog.tree().id(handle));
-            if let Some(Saving::Queued { ticket }) = entry.map(|entry| entry.value.saving) {
-                self.backlog.queue.remove(&ticket);
-            }
+            self.forget(&self.catalog.tree().id(handle), Departure::Evicted);
         }
         Some(extent)
+    }
+
+    /// Removes a block from everything but the space.
+    fn forget(&mut self, id: &BlockId, why: Departure) -> Option<Extent> {
+        let resident = self.catalog.remove(id, why)?.value;
+        if let Saving::Queued { ticket } = resident.saving {
+            self.backlog.queue.remove(&ticket);
+        }
+        Some(resident.extent)
     }
 
     fn guard(&mut self, extent: Extent) {

@@ -63,7 +63,7 @@ impl Hbm {
         device.register(pool.arena())?;
         let batch_blocks = BATCH_BYTES / layout.slot_bytes;
         let shared = Arc::new(Shared {
-            state: Mutex::new(State::new(layout.slots)),
+            state: Mutex::new(State::new(layout.slots, layout.slot_bytes)),
             work: Condvar::new(),
             progress: Condvar::new(),
             device,

@@ -47,8 +47,9 @@ pub(crate) struct Shared {
 }
 
 impl State {
-    pub(super) fn new(slots: usize) -> Self {
-        Self { slots: Slots::new(slots), stalled: false, stalls: 0, failure: None, closing: false }
+    pub(super) fn new(slots: usize, slot_bytes: usize) -> Self {
+        let slots = Slots::new(slots, slot_bytes);
+        Self { slots, stalled: false, stalls: 0, failure: None, closing: false }
     }
 
     pub(super) fn has_ended(&self) -> bool {

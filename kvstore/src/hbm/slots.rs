@@ -11,8 +11,8 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    BlockId, BlockKey, Tier,
-    catalog::{Catalog, Standing},
+    BlockId, BlockKey, Departure, Tier,
+    catalog::{Catalog, Entry, Footprint, Standing, Tree},
 };
 
 /// An index into the slab.
@@ -33,11 +33,19 @@ pub(crate) struct Resident {
     /// By [`Hold`].
     holds: [usize; 2],
     is_unsaved: bool,
+    slot_bytes: u32,
+}
+
+impl Footprint for Resident {
+    fn bytes(&self) -> u64 {
+        self.slot_bytes.into()
+    }
 }
 
 pub(crate) struct Slots {
     pub catalog: Catalog<Resident>,
     capacity: usize,
+    slot_bytes: u32,
     free: Vec<Slot>,
     pinned: usize,
     copying: usize,
@@ -46,10 +54,11 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize, slot_bytes: usize) -> Self {
         Self {
             catalog: Catalog::new(Tier::Hbm),
             capacity,
+            slot_bytes: slot_bytes as u32,
             free: (0..capacity).rev().map(Slot).collect(),
             pinned: 0,
             copying: 0,
@@ -74,7 +83,23 @@ impl Slots {
     pub(super) fn evict(&mut self, limit: Standing) -> Option<Slot> {
         let tree = self.catalog.tree();
         let victim = tree.victims().next().filter(|victim| victim.standing <= limit)?;
-        let entry = self.catalog.remove(&tree.id(victim.handle))?;
+        self.forget(&tree.id(victim.handle), Departure::Evicted)
+    }
+
+    pub fn tree_mut(&mut self) -> &mut Tree<Entry<Resident>> {
+        self.catalog.tree_mut()
+    }
+
+    /// Drops a block, unless it is held.
+    pub fn discard(&mut self, id: &BlockId, why: Departure) {
+        if self.catalog.get(id).is_some_and(|entry| entry.value.holds == [0; 2]) {
+            let slot = self.forget(id, why);
+            self.free.extend(slot);
+        }
+    }
+
+    fn forget(&mut self, id: &BlockId, why: Departure) -> Option<Slot> {
+        let entry = self.catalog.remove(id, why)?;
         self.unsaved.remove(&save_order(&entry.key));
         Some(entry.value.slot)
     }
@@ -89,7 +114,9 @@ impl Slots {
             self.give_back(slot);
             return false;
         }
-        let resident = Resident { slot, holds: [0; 2], is_unsaved: false };
+        let resident =
+            Resident { slot, holds: [0; 2], is_unsaved: false, slot_bytes: self.slot_bytes };
+        self.tree_mut().departures.note_return(&key.id());
         self.catalog.insert(key, resident, Standing::Spare);
         true
     }

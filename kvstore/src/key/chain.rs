@@ -1,6 +1,8 @@
 //! Derives the keys of a token sequence, block by block. Along a chain the scope only narrows.
 
-use super::{BLOCK_TOKENS, BlockId, BlockKey, Digest, KeyRoot, Link, Token};
+use super::{
+    BLOCK_TOKENS, BlockId, BlockKey, Digest, KeyRoot, Link, Owner, TenantId, Token, Writer,
+};
 
 /// Who may reuse a chain's blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,9 +13,33 @@ pub struct Scope {
     pub purge_epoch: u64,
     /// This many leading blocks are shared by all tenants. The rest are the tenant's.
     pub global_blocks: usize,
+    /// Who is writing. It is in no id.
+    pub writer: Writer,
 }
 
 impl Scope {
+    /// For a tenant that shares nothing and has never been purged.
+    pub fn new(tenant: impl Into<String>) -> Self {
+        Self { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0, writer: Writer::default() }
+    }
+
+    /// Whether the same tokens have the same ids in both.
+    pub fn has_same_ids(&self, other: &Self) -> bool {
+        (&self.tenant, self.purge_epoch, self.global_blocks)
+            == (&other.tenant, other.purge_epoch, other.global_blocks)
+    }
+
+    /// Of its private blocks.
+    pub fn owner(&self) -> Owner {
+        Owner { tenant: TenantId::of(&self.tenant), writer: self.writer }
+    }
+
+    fn key(&self, link: Link, tokens: &[Token]) -> BlockKey {
+        let is_global = link.depth < self.global_blocks as u64;
+        let owner = if is_global { Owner::of(TenantId::SHARED) } else { self.owner() };
+        BlockKey::new(link, tokens).owned_by(owner)
+    }
+
     fn link(&self, parent: BlockId, depth: u64) -> Link {
         let private = depth >= self.global_blocks as u64;
         let mut digest = Digest::new("hearth.anchor");
@@ -52,7 +78,7 @@ impl Chain {
     /// Unless there are 1 to [`BLOCK_TOKENS`] tokens.
     pub fn key(&self, tokens: &[Token]) -> BlockKey {
         assert!((1..=BLOCK_TOKENS).contains(&tokens.len()), "a block of {} tokens", tokens.len());
-        BlockKey::new(self.next, tokens)
+        self.scope.key(self.next, tokens)
     }
 
     /// Moves past `key`, a whole block made at this position.
@@ -75,7 +101,7 @@ impl Chain {
     pub(crate) fn derive_keys(&self, tokens: &[Token]) -> impl Iterator<Item = BlockKey> {
         let mut link = self.next;
         tokens.chunks(BLOCK_TOKENS).map(move |block| {
-            let key = BlockKey::new(link, block);
+            let key = self.scope.key(link, block);
             link = self.link_after(&key);
             key
         })

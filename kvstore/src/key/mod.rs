@@ -11,14 +11,16 @@
 mod chain;
 mod digest;
 mod named;
+mod owner;
 mod root;
 mod wire;
 
-use std::{fmt, sync::Arc};
+use std::{cmp::Ordering, fmt, sync::Arc};
 
 pub use chain::{Chain, Scope};
 use digest::Digest;
 pub use named::{Namespace, Part};
+pub use owner::{Owner, Purged, TenantId, Writer};
 pub use root::{KeyRoot, ModelIdentity};
 pub(crate) use wire::take;
 
@@ -77,18 +79,28 @@ impl Link {
 /// [`decode`](Self::decode), so no part can be left out.
 ///
 /// Keys sort by anchor, then by tokens: the sibling that shares the most tokens with a key is
-/// next to it.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+/// next to it. Their owners are not compared.
+#[derive(Clone)]
 pub struct BlockKey {
     link: Link,
     tokens: Arc<[Token]>,
     id: BlockId,
+    owner: Owner,
 }
 
 impl BlockKey {
     pub(crate) fn new(link: Link, tokens: &[Token]) -> Self {
         let id = Digest::new("hearth.block").bytes(&link.anchor).tokens(tokens).finish();
-        Self { link, tokens: tokens.into(), id: BlockId(id) }
+        Self { link, tokens: tokens.into(), id: BlockId(id), owner: Owner::default() }
+    }
+
+    pub(crate) fn owned_by(self, owner: Owner) -> Self {
+        Self { owner, ..self }
+    }
+
+    /// Whoever first stored the block.
+    pub fn owner(&self) -> Owner {
+        self.owner
     }
 
     /// The name that other processes know this block by.
@@ -130,6 +142,26 @@ impl BlockKey {
     /// Whether this block holds everything that `other` does.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         other.has_tokens() && self.shared_tokens(other) == other.tokens.len()
+    }
+}
+
+impl PartialEq for BlockKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for BlockKey {}
+
+impl PartialOrd for BlockKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for BlockKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (&self.link, &self.tokens).cmp(&(&other.link, &other.tokens))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Keys for outside clients, which hash their own tokens and give each block a name.
 
-use super::{BlockId, BlockKey, Digest, Link};
+use super::{BlockId, BlockKey, Digest, Link, Owner, TenantId};
 
 /// Raise this with any change to the encoding. Old blocks then miss, and age out.
 const NAME_VERSION: u64 = 1;
@@ -8,7 +8,7 @@ const NAME_VERSION: u64 = 1;
 /// The blocks of one model, in one layout, for one tenant. Equal names in two namespaces are two
 /// blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Namespace([u8; 32]);
+pub struct Namespace([u8; 32], TenantId);
 
 /// Which piece of a block's KV an object holds. The default is all layers and all heads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,14 +24,16 @@ impl Namespace {
     /// order of a block's bytes.
     pub fn new(model: &str, layout: &str, tenant: &str) -> Self {
         let mut digest = Digest::new("hearth.namespace");
-        Self(digest.number(NAME_VERSION).text(model).text(layout).text(tenant).finish())
+        digest.number(NAME_VERSION).text(model).text(layout).text(tenant);
+        Self(digest.finish(), TenantId::of(tenant))
     }
 
     /// The key of one part of the block called `name`.
     pub fn key(&self, name: &[u8], part: Part) -> BlockKey {
         let mut digest = Digest::new("hearth.name");
         digest.bytes(&self.0).bytes(name).number(part.layer_group.into()).number(part.shard.into());
-        BlockKey::new(Link { anchor: digest.finish(), parent: BlockId(self.0), depth: 0 }, &[])
+        let link = Link { anchor: digest.finish(), parent: BlockId(self.0), depth: 0 };
+        BlockKey::new(link, &[]).owned_by(Owner::of(self.1))
     }
 }
 
@@ -53,9 +55,10 @@ impl BlockKey {
         if part == Part::default() {
             return self.clone();
         }
+        let key = self.id.part_key(part).owned_by(self.owner);
         match self.parent() {
-            Some(parent) => self.id.part_key(part).with_parent(parent.part(part)),
-            None => self.id.part_key(part),
+            Some(parent) => key.with_parent(parent.part(part)),
+            None => key,
         }
     }
 }
@@ -67,6 +70,6 @@ impl BlockId {
     }
 
     fn part_key(self, part: Part) -> BlockKey {
-        Namespace(self.0).key(&[], part)
+        Namespace(self.0, TenantId::UNKNOWN).key(&[], part)
     }
 }

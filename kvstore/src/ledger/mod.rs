@@ -10,7 +10,7 @@ use std::{iter, sync::Arc};
 pub(crate) use saving::{Job, Outcome, Save};
 
 use crate::{
-    BlockId, BlockKey, Checksum, Tier,
+    BlockId, BlockKey, Checksum, Tier, Writer,
     dram::{Block, DramTier, Purpose, Room},
     nvme::NvmeTier,
 };
@@ -40,7 +40,10 @@ impl Ledger {
         origin: Origin,
     ) -> Arc<Block> {
         let id = key.id();
-        if self.dram.insert(room, key, checksum) {
+        if self.dram.insert(room, self.stamped(key, origin), checksum) {
+            if origin != Origin::Restored(Purpose::Peek) {
+                self.dram.tree_mut().departures.note_return(&id);
+            }
             match origin {
                 Origin::New if self.nvme.is_some() => self.dram.mark_unsaved(&id),
                 Origin::Restored(Purpose::Peek) => self.dram.catalog.chill(&id),
@@ -49,6 +52,16 @@ impl Ledger {
         }
         let purpose = if let Origin::Restored(purpose) = origin { purpose } else { Purpose::Use };
         self.pin(&id, purpose).expect("the block was just inserted")
+    }
+
+    /// A client with no gateway knows of no purge, so its blocks count as written when they arrive.
+    fn stamped(&self, key: BlockKey, origin: Origin) -> BlockKey {
+        let mut owner = key.owner();
+        if origin == Origin::New && owner.writer == Writer::default() {
+            let purged = self.dram.catalog.tree().accounts.purged();
+            owner.writer.purge_stamp = purged.stamp(owner.tenant, None);
+        }
+        key.owned_by(owner)
     }
 
     pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Arc<Block>> {

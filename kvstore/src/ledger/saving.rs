@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Ledger;
 use crate::{
-    BlockId,
+    BlockId, Departure,
     dram::Block,
     nvme::{Growth, Place, Record, Refusal},
 };
@@ -113,7 +113,7 @@ impl Ledger {
         match outcome {
             Outcome::Written { covers } => {
                 nvme.confirm(&id);
-                covers.iter().for_each(|covered| nvme.discard(covered));
+                covers.iter().for_each(|covered| nvme.discard(covered, Departure::Superseded));
             }
             Outcome::Covered => nvme.abandon(&id),
             Outcome::Failed => {

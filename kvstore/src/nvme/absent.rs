@@ -25,6 +25,10 @@ impl Index {
         match *self {}
     }
 
+    pub fn compact(&self) {
+        match *self {}
+    }
+
     pub fn commit(&self, _: &[Removal], _: &[Record]) -> io::Result<()> {
         match *self {}
     }

@@ -88,6 +88,11 @@ impl Drive {
         blocks.iter().map(check).collect()
     }
 
+    /// Rewrites the index, so that its files keep no token of a removed block.
+    pub fn compact(&self) {
+        self.index.compact();
+    }
+
     pub fn neighbours(&self, key: &BlockKey, current: impl Fn(&BlockKey) -> bool) -> Neighbours {
         self.index.neighbours(key, current)
     }

@@ -12,7 +12,9 @@ use std::{
 
 use crate::OpenError;
 
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
+/// Its records have no owners, and are read as they are.
+const PREVIOUS_VERSION: u32 = 2;
 const PREFIX: &str = "blocks-v";
 
 pub(crate) struct Folder {
@@ -21,8 +23,8 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    /// Locks `dir`, and removes blocks of an older format: they could never be hit, and would count
-    /// against no capacity.
+    /// Locks `dir`, and removes blocks of a format that is not read: they could never be hit, and would
+    /// count against no capacity.
     pub fn open(dir: &Path) -> Result<Self, OpenError> {
         let failed = |source| OpenError::Folder { dir: dir.into(), source };
         let lock = create_private(dir).and_then(|()| File::open(dir)).map_err(failed)?;
@@ -37,7 +39,11 @@ impl Folder {
         if let Some((dir, version)) = found.iter().find(|(_, version)| *version > FORMAT_VERSION) {
             return Err(OpenError::NewerFormat { dir: dir.clone(), version: *version });
         }
-        for (other, _) in found.iter().filter(|(path, _)| *path != folder.files) {
+        for (other, version) in found.iter().filter(|(path, _)| *path != folder.files) {
+            if *version == PREVIOUS_VERSION && !folder.files.exists() {
+                fs::rename(other, &folder.files).map_err(failed)?;
+                continue;
+            }
             tracing::info!(dir = %other.display(), "removing cached blocks of an older format");
             fs::remove_dir_all(other).map_err(failed)?;
         }

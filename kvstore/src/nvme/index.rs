@@ -114,6 +114,12 @@ impl Index {
         })
     }
 
+    pub fn compact(&self) {
+        if let Database::Writable(database) = &*self.database.read() {
+            database.compact_range::<&[u8], &[u8]>(None, None);
+        }
+    }
+
     fn write(&self, removals: &[Removal], records: &[Record]) -> Result<(), rocksdb::Error> {
         loop {
             let written = match &*self.database.read() {

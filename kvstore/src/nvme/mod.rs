@@ -23,8 +23,8 @@ pub(crate) use record::{Record, Removal, Summary};
 pub(crate) use reserve::{Growth, Refusal};
 
 use crate::{
-    BlockEvent, BlockId, Tier, TierUsage,
-    catalog::{Standing, Tree},
+    BlockEvent, BlockId, Departure, Tier, TierUsage,
+    catalog::{Footprint, Standing, Tree},
     journal::Journal,
     slab::Handle,
     space::{Extent, Pages, Space, Trend, bytes_of, pages_for},
@@ -44,7 +44,12 @@ pub(crate) struct Place {
 impl Place {
     /// Whether one transfer can cover this block and `next`.
     pub fn adjoins(&self, next: &Self) -> bool {
-        self.drive == next.drive && self.page + pages_for(self.block_bytes) == next.page
+        self.drive == next.drive && self.end() == next.page
+    }
+
+    /// The page after its last.
+    pub fn end(&self) -> Pages {
+        self.page + pages_for(self.block_bytes)
     }
 }
 
@@ -63,6 +68,12 @@ pub(crate) struct Stored {
     has_tokens: bool,
     /// The block is in use in DRAM, which keeps it here too.
     in_use: bool,
+}
+
+impl Footprint for Stored {
+    fn bytes(&self) -> u64 {
+        bytes_of(pages_for(self.block_bytes as usize))
+    }
 }
 
 /// One drive's part of the tier.
@@ -109,7 +120,7 @@ impl NvmeTier {
     /// Takes the next of a drive's records, which come in address order. One that lies outside the
     /// file, overlaps another or repeats an id is void.
     pub fn resume(&mut self, drive: usize, file_pages: Pages, record: Summary) {
-        let Summary { page, id, attachment, block_bytes, has_tokens, used_at } = record;
+        let Summary { page, id, attachment, owner, block_bytes, has_tokens, used_at } = record;
         let share = &mut self.shares[drive];
         let end = page.checked_add(pages_for(block_bytes as usize));
         let fits = |end: &Pages| page >= share.space.pages() && *end <= file_pages;
@@ -120,7 +131,7 @@ impl NvmeTier {
         let (extent, phase) = (share.space.append(end), Phase::Stored);
         let copy =
             Stored { extent, block_bytes, drive: drive as u8, phase, has_tokens, in_use: false };
-        let handle = self.tree.insert(id, attachment, copy, Standing::Spare);
+        let handle = self.tree.insert(id, attachment, owner, copy, Standing::Spare);
         self.tree.date(handle, used_at);
         share.space.assign(extent, handle);
     }
@@ -185,11 +196,11 @@ impl NvmeTier {
         self.update(handle, |copy| copy.phase = Phase::Stored);
     }
 
-    /// Drops a block that is damaged or superseded, unless it is being read or written.
-    pub fn discard(&mut self, id: &BlockId) {
+    /// Drops a block, unless it is being read or written.
+    pub fn discard(&mut self, id: &BlockId, why: Departure) {
         if let Some(handle) = self.find_stored(id) {
             let Place { drive, page, .. } = self.place(handle);
-            let copy = self.forget(handle, page);
+            let copy = self.forget(handle, page, why);
             self.shares[drive].space.give_back(copy.extent);
         }
     }
@@ -232,9 +243,9 @@ impl NvmeTier {
     }
 
     /// Removes a stored block from everything but its drive's space.
-    fn forget(&mut self, handle: Handle, page: Pages) -> Stored {
+    fn forget(&mut self, handle: Handle, page: Pages, why: Departure) -> Stored {
         self.journal.push(BlockEvent { id: self.tree.id(handle), tier: Tier::Nvme, removed: true });
-        let copy = self.tree.remove(handle);
+        let copy = self.tree.remove(handle, Some(why));
         let removal = Removal { page, has_tokens: copy.has_tokens };
         self.shares[usize::from(copy.drive)].removals.push(removal);
         copy

@@ -11,7 +11,7 @@
 //! key is next to it.
 
 use crate::{
-    BLOCK_TOKENS, BlockId, BlockKey, Checksum, MAX_BLOCK_BYTES, Token,
+    BLOCK_TOKENS, BlockId, BlockKey, Checksum, MAX_BLOCK_BYTES, Owner, Token,
     key::{Link, take},
     space::Pages,
 };
@@ -38,6 +38,7 @@ pub(crate) struct Summary {
     pub page: Pages,
     pub id: BlockId,
     pub attachment: Option<BlockId>,
+    pub owner: Owner,
     pub block_bytes: u32,
     pub has_tokens: bool,
     pub used_at: u64,
@@ -82,10 +83,10 @@ impl Summary {
     pub fn decode(name: &[u8], mut value: &[u8]) -> Option<Self> {
         let page = Pages::from_be_bytes(name.strip_prefix(&[RECORD])?.try_into().ok()?);
         let (id, block_bytes, _, used_at) = decode_head(&mut value)?;
-        let (link, tokens) = Link::decode(&mut value)?;
+        let (link, owner, tokens) = Link::decode(&mut value)?;
         let (has_tokens, attachment) = (tokens > 0, link.attachment(tokens > 0));
         let is_whole = tokens <= BLOCK_TOKENS && value.len() == tokens * size_of::<Token>();
-        is_whole.then_some(Self { page, id, attachment, block_bytes, has_tokens, used_at })
+        is_whole.then_some(Self { page, id, attachment, owner, block_bytes, has_tokens, used_at })
     }
 }
 
@@ -117,7 +118,7 @@ mod tests {
     use rand::{Rng, SeedableRng, rngs::StdRng};
 
     use super::*;
-    use crate::nvme::NvmeTier;
+    use crate::{Departure, nvme::NvmeTier};
 
     const LINK: Link =
         Link { anchor: [0xaa; 32], parent: BlockId::from_bytes([0xbb; 32]), depth: 4 };
@@ -191,7 +192,7 @@ mod tests {
         }
         assert!((4_000..12_000).contains(&accepted) && tier.tree().len() > 0);
         let ids: Vec<_> = tier.tree().scan(0..usize::MAX).map(|(id, _)| id).collect();
-        ids.iter().for_each(|id| tier.discard(id));
+        ids.iter().for_each(|id| tier.discard(id, Departure::Damaged));
         assert_eq!(tier.usage().used_bytes, 0);
     }
 }

@@ -5,7 +5,7 @@
 
 use super::{NvmeTier, Phase, Place, Stored};
 use crate::{
-    BlockEvent, BlockId, BlockKey, Tier,
+    BlockEvent, BlockId, BlockKey, Departure, Tier,
     catalog::{Position, Standing},
     space::{Extent, Pages, Shape, cheapest_window, pages_for},
 };
@@ -42,7 +42,8 @@ impl NvmeTier {
         }
         // A block that was computed although it is here is what follows damage to a block before
         // it. This copy may be damaged too, so it is replaced.
-        self.discard(&key.id());
+        let is_replaced = self.contains(&key.id());
+        self.discard(&key.id(), Departure::Superseded);
         let pages = pages_for(block_bytes);
         if self.tree.find(&key.id()).is_some() || pages > self.share_pages {
             return Err(Refusal::Pointless);
@@ -68,7 +69,10 @@ impl NvmeTier {
             in_use: false,
         };
         let attachment = key.link().attachment(key.has_tokens());
-        let handle = self.tree.insert(key.id(), attachment, copy, Standing::Held);
+        let handle = self.tree.insert(key.id(), attachment, key.owner(), copy, Standing::Held);
+        if !is_replaced {
+            self.tree.departures.note_return(&key.id());
+        }
         self.shares[drive].space.assign(extent, handle);
         Ok((self.place(handle), self.tree.used_at(handle)))
     }
@@ -85,7 +89,7 @@ impl NvmeTier {
     pub fn abandon(&mut self, id: &BlockId) {
         let handle = self.tree.find(id).expect("a block is not evicted under a write");
         self.writing -= 1;
-        let copy = self.tree.remove(handle);
+        let copy = self.tree.remove(handle, None);
         self.shares[usize::from(copy.drive)].space.give_back(copy.extent);
     }
 
@@ -140,7 +144,7 @@ impl NvmeTier {
             if !self.shares[self.place(first).drive].resting {
                 break;
             }
-            self.discard(&self.tree.id(first));
+            self.discard(&self.tree.id(first), Departure::Evicted);
         }
         let share = |copy: &Stored| &self.shares[usize::from(copy.drive)];
         // A chain longer than the tier keeps its head.
@@ -154,7 +158,7 @@ impl NvmeTier {
         let drive = self.place(victim).drive;
         let (extent, evicted) = self.shares[drive].space.seize(window);
         for (handle, page) in evicted {
-            self.forget(handle, page);
+            self.forget(handle, page, Departure::Evicted);
         }
         Some((drive, extent))
     }

@@ -7,6 +7,7 @@
 use std::{
     fs::{self, File},
     io::{self, IoSlice, IoSliceMut},
+    ops::Range,
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
     sync::OnceLock,
@@ -78,6 +79,14 @@ impl SlabFile {
             offset += written as u64;
         }
         Ok(())
+    }
+
+    /// Has the file system drop the pages' contents. They then read as zeros.
+    pub fn erase(&self, pages: Range<Pages>) -> io::Result<()> {
+        let (offset, length) = (bytes_of(pages.start), bytes_of(pages.end - pages.start));
+        let (file, punch) = (self.file()?, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        let allocate = |flags| retry_on_intr(|| rustix::fs::fallocate(file, flags, offset, length));
+        Ok(allocate(punch).and_then(|()| allocate(FallocateFlags::empty()))?)
     }
 
     /// Reads whole pages, back to back from `page` on.

@@ -1,6 +1,7 @@
 //! The life of a pool's NVMe tier. The folders stay locked until the last write has ended.
 
 use std::{
+    io,
     ops::Index,
     sync::{Arc, Weak, mpsc},
     thread::{self, JoinHandle},
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use super::{readers::Errand, shared::Shared, write_behind::WriteBehind};
 use crate::{
     BlockKey, OpenError,
-    nvme::{Drive, Neighbours},
+    nvme::{Drive, Neighbours, Record},
 };
 
 /// For each drive: enough that it has requests waiting while other blocks are being checked.
@@ -29,6 +30,16 @@ pub(super) struct Drives {
 impl Drives {
     pub fn count(&self) -> usize {
         self.drives.len()
+    }
+
+    /// Adds `records` to a drive's index, after the removals that it has yet to learn.
+    pub fn commit(&self, drive: usize, records: &[Record]) -> io::Result<()> {
+        let state = &self.shared.state;
+        self.drives[drive].commit(
+            records,
+            || state.lock().nvme().removals(drive).to_vec(),
+            |count| state.lock().nvme().committed(drive, count),
+        )
     }
 
     /// On each drive, the readable siblings that sort next to `key`.

@@ -7,34 +7,41 @@ use std::time::{Duration, Instant};
 use super::Pool;
 use crate::{
     BlockId, Departure, Eviction, Hint, Prospect, Tier, TierUsage,
-    catalog::Tree,
     retention::Worth,
     space::{bytes_of, pages_for},
 };
 
-/// Evaluates `$body` with `$tree` bound to a tier's tree, whose type differs from tier to tier.
-macro_rules! with_tree {
-    ($pool:expr, $tier:expr, |$tree:ident| $body:expr) => {
+/// Evaluates `$body` with `$blocks` bound to a tier's state, whose type differs from tier to tier.
+/// `None` if the pool has no such tier.
+macro_rules! with_tier {
+    ($pool:expr, $tier:expr, |$blocks:ident| $body:expr) => {
         match $tier {
             Tier::Hbm => $pool.hbm().get().map(|hbm| {
-                let mut state = hbm.state.lock();
-                let $tree: &mut Tree<_> = state.slots.catalog.tree_mut();
+                let $blocks = &mut hbm.state.lock().slots;
                 $body
             }),
             Tier::Dram => {
-                let mut state = $pool.shared.state.lock();
-                let $tree: &mut Tree<_> = state.ledger.dram.catalog.tree_mut();
+                let $blocks = &mut $pool.shared.state.lock().ledger.dram;
                 Some($body)
             }
-            Tier::Nvme => $pool.shared.state.lock().ledger.nvme.as_mut().map(|nvme| {
-                let $tree: &mut Tree<_> = nvme.tree_mut();
-                $body
-            }),
+            Tier::Nvme => $pool.shared.state.lock().ledger.nvme.as_mut().map(|$blocks| $body),
         }
     };
 }
 
-const TIERS: [Tier; 3] = [Tier::Hbm, Tier::Dram, Tier::Nvme];
+/// The same, with the tier's tree.
+macro_rules! with_tree {
+    ($pool:expr, $tier:expr, |$tree:ident| $body:expr) => {
+        with_tier!($pool, $tier, |blocks| {
+            let $tree = blocks.tree_mut();
+            $body
+        })
+    };
+}
+
+pub(super) use {with_tier, with_tree};
+
+pub(super) const TIERS: [Tier; 3] = [Tier::Hbm, Tier::Dram, Tier::Nvme];
 
 impl Pool {
     /// Changes the order in which blocks are evicted, and nothing else: no hint pins or drops one.
@@ -49,13 +56,27 @@ impl Pool {
     /// Makes `chain` the last to leave the slowest tier for `time`. The faster tiers go on holding
     /// what is needed soonest.
     pub fn lease(&self, chain: &[BlockId], time: Duration, now: Instant) {
-        if self.config.eviction != Eviction::Lru {
-            let slowest = if self.config.nvme.is_some() { Tier::Nvme } else { Tier::Dram };
-            with_tree!(self, slowest, |tree| {
+        if self.takes_leases() {
+            with_tree!(self, self.slowest_tier(), |tree| {
                 tree.advance(self.age(now));
                 tree.lease(chain, time);
             });
         }
+    }
+
+    /// False under plain LRU.
+    pub fn takes_leases(&self) -> bool {
+        self.config.eviction != Eviction::Lru
+    }
+
+    /// How many leading blocks of `chain` a lease covers.
+    pub fn leased_blocks(&self, chain: &[BlockId]) -> usize {
+        with_tree!(self, self.slowest_tier(), |tree| tree.leased_blocks(chain)).unwrap_or(0)
+    }
+
+    /// Ends every lease on a block of `chain`.
+    pub fn end_leases(&self, chain: &[BlockId]) {
+        with_tree!(self, self.slowest_tier(), |tree| tree.end_leases_on(chain));
     }
 
     /// The slowest tier that a block has recently left, and why it last did.
@@ -102,6 +123,10 @@ impl Pool {
         let approved = lacking > 0
             && with_tree!(self, tier, |tree| tree.approve_prefetch(&end, displaced, worth))?;
         approved.then_some(chain)
+    }
+
+    pub(super) fn slowest_tier(&self) -> Tier {
+        if self.config.nvme.is_some() { Tier::Nvme } else { Tier::Dram }
     }
 
     fn age(&self, now: Instant) -> Duration {

@@ -9,6 +9,7 @@ mod pacer;
 mod readers;
 mod restore;
 mod shared;
+mod tenancy;
 mod watch;
 mod write_behind;
 

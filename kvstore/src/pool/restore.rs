@@ -7,7 +7,7 @@ use super::{
     readers::{Claim, Loaded},
     shared::{Deadline, State},
 };
-use crate::{BlockId, Tier, dram::Purpose, ledger::Origin};
+use crate::{BlockId, Departure, Tier, dram::Purpose, ledger::Origin};
 
 /// Blocks are claimed and published this many at a time, while the readers work on the others.
 const SLICE_BLOCKS: usize = 256;
@@ -102,8 +102,7 @@ impl Restore<'_> {
                 let block = state.ledger.publish(room, record.key, Some(record.checksum), origin);
                 self.hits[position] = Some(hit(Pinned::new(shared, block), Tier::Nvme));
             } else {
-                state.nvme().discard(&id);
-                state.nvme().tree_mut().departures.note(&id, crate::Departure::Damaged);
+                state.nvme().discard(&id, Departure::Damaged);
                 state.ledger.dram.give_back(room);
                 damaged += 1;
             }

@@ -16,7 +16,7 @@ use super::{disk::Drives, shared::State};
 use crate::{
     BlockId,
     ledger::{Job, Outcome, Save},
-    nvme::{Growth, Record},
+    nvme::Growth,
     space::{bytes_of, pages_for},
 };
 
@@ -46,7 +46,7 @@ impl WriteBehind {
             let results = match job {
                 Job::Grow(growth) => vec![(growth.drive, self.grow(growth))],
                 Job::Write(saves) => self.save(saves),
-                Job::Commit { drive } => vec![(drive, self.commit(drive, &[]))],
+                Job::Commit { drive } => vec![(drive, self.drives.commit(drive, &[]))],
             };
             self.end_job(&results);
         }
@@ -165,16 +165,7 @@ impl WriteBehind {
             let blocks = run.iter().map(|save| IoSlice::new(save.block.frame.padded()));
             self.drives[drive].slab.write(run[0].place.page, &mut blocks.collect::<Vec<_>>())?;
         }
-        self.commit(drive, &records)
-    }
-
-    fn commit(&self, drive: usize, records: &[Record]) -> io::Result<()> {
-        let state = &self.drives.shared.state;
-        self.drives[drive].commit(
-            records,
-            || state.lock().nvme().removals(drive).to_vec(),
-            |count| state.lock().nvme().committed(drive, count),
-        )
+        self.drives.commit(drive, &records)
     }
 }
 

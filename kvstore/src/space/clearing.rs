@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, ops::Range, ptr};
 
 use super::{Content, Extent, Pages, Shape, Space};
 use crate::{
-    catalog::{Rank, Standing, Tree},
+    catalog::{Footprint, Rank, Standing, Tree},
     slab::Handle,
 };
 
@@ -27,7 +27,7 @@ type Cost = (Standing, u64);
 
 /// A window that evicts no standing above `limit`, and the victim that it was found by. On a grid,
 /// it finds one if any of `victims` lies in one.
-pub(crate) fn cheapest_window<'a, V>(
+pub(crate) fn cheapest_window<'a, V: Footprint>(
     tree: &'a Tree<V>,
     victims: impl Iterator<Item = Rank>,
     home: impl Fn(&'a V) -> (&'a Space, Extent),
@@ -92,7 +92,12 @@ impl Space {
     }
 
     /// The cost, and the number of blocks. `None` if something in the window must stay.
-    fn cost<V>(&self, window: &Window, tree: &Tree<V>, limit: Standing) -> Option<(Cost, usize)> {
+    fn cost<V: Footprint>(
+        &self,
+        window: &Window,
+        tree: &Tree<V>,
+        limit: Standing,
+    ) -> Option<(Cost, usize)> {
         let (mut cost, mut blocks) = ((Standing::Spare, 0), 0);
         for span in self.spans_from(window.first).take_while(|span| span.start < window.pages.end) {
             let rank = match span.content {

@@ -12,7 +12,7 @@ use std::fmt;
 
 use super::{TransferError, Transport, message::Message, wire::Wire};
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// What the members of a cluster share.
 #[derive(Clone)]

@@ -30,7 +30,7 @@ pub fn model() -> ModelIdentity {
 }
 
 pub fn scope(tenant: &str) -> Scope {
-    Scope { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0 }
+    Scope::new(tenant)
 }
 
 pub fn chain() -> Chain {
@@ -60,7 +60,7 @@ pub fn on_disk(dir: &Path, dram_slots: u64, nvme_slots: u64) -> Pool {
 }
 
 pub fn store_dir(dir: &Path) -> PathBuf {
-    dir.join("blocks-v2")
+    dir.join("blocks-v3")
 }
 
 pub fn slab(dir: &Path) -> PathBuf {

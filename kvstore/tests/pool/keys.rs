@@ -145,7 +145,7 @@ proptest! {
     fn skipping_blocks_by_id_leads_where_hashing_them_does(
         first in 1..4_usize, second in 1..4_usize, global_blocks in 0..8_usize,
     ) {
-        let scope = Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks };
+        let scope = Scope { global_blocks, ..Scope::new("acme") };
         let mut chain = Chain::new(KeyRoot::from_bytes([0; 32]), scope);
         let tokens: Vec<_> = (0..250).collect();
         let (keys, passed) = (chain.keys(&tokens), first + second);

@@ -15,4 +15,5 @@ mod lifecycle;
 mod nvme;
 mod properties;
 mod sizes;
+mod tenancy;
 mod watch;

@@ -129,8 +129,8 @@ fn the_folder_is_private_exclusive_and_versioned() {
     assert!(matches!(Pool::open(config(&dir, 4, 4)), Err(OpenError::InUse { .. })));
     drop(pool);
 
-    fs::create_dir(dir.join("blocks-v3")).unwrap();
+    fs::create_dir(dir.join("blocks-v4")).unwrap();
     let refused = Pool::open(config(&dir, 4, 4));
-    assert!(matches!(refused, Err(OpenError::NewerFormat { version: 3, .. })));
+    assert!(matches!(refused, Err(OpenError::NewerFormat { version: 4, .. })));
     assert_eq!(slab_slots(&dir), 1);
 }

@@ -18,7 +18,7 @@ fn a_fetch_moves_only_what_the_pool_lacks_and_its_tail_can_be_looked_up() {
         kv_dtype: String::new(),
         layout: String::new(),
     });
-    let chain = Chain::new(root, Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks: 0 });
+    let chain = Chain::new(root, Scope::new("acme"));
     let tokens: Vec<Token> = (0..5 * 32 + 9).collect();
     let keys = chain.keys(&tokens);
     let node = Node::holding(&keys);

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::*;
 
 fn ids_of(tokens: &[Token]) -> Vec<BlockId> {
-    let scope = Scope { tenant: "red".into(), purge_epoch: 0, global_blocks: 0 };
+    let scope = Scope::new("red");
     Chain::new(KeyRoot::from_bytes([0; 32]), scope).block_ids(tokens)
 }
 

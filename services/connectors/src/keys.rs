@@ -113,8 +113,17 @@ impl Chain {
     const BLOCK_TOKENS: usize = BLOCK_TOKENS;
 
     #[new]
-    fn new(root: [u8; 32], tenant: String, purge_epoch: u64, global_blocks: usize) -> Self {
-        let scope = Scope { tenant, purge_epoch, global_blocks };
+    #[pyo3(signature = (root, tenant, purge_epoch, global_blocks, session = 0, purge_stamp = 0))]
+    fn new(
+        root: [u8; 32],
+        tenant: String,
+        purge_epoch: u64,
+        global_blocks: usize,
+        session: u64,
+        purge_stamp: u64,
+    ) -> Self {
+        let writer = kvstore::Writer { session, purge_stamp };
+        let scope = Scope { tenant, purge_epoch, global_blocks, writer };
         Self { root: KeyRoot::from_bytes(root), scope }
     }
 

@@ -57,7 +57,7 @@ mod tests {
     const ROOT: KeyRoot = KeyRoot::from_bytes([7; 32]);
 
     fn scope(tenant: &str) -> Scope {
-        Scope { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0 }
+        Scope::new(tenant)
     }
 
     #[test]

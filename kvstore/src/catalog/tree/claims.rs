@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::Tree;
 use crate::{
     BlockId, Hint, Prospect,
+    catalog::Footprint,
     retention::{Slot, Worth},
     slab::Handle,
 };
@@ -23,7 +24,7 @@ pub(super) struct Claim {
     pub hinted_at: u64,
 }
 
-impl<V> Tree<V> {
+impl<V: Footprint> Tree<V> {
     /// Lets time pass.
     pub fn advance(&mut self, now: Duration) {
         // Capped, so that no run of absurd times reaches the end of the clock.

@@ -6,21 +6,23 @@
 
 mod claims;
 mod leases;
+mod owners;
 mod prefetch;
 mod ranking;
 
-use std::{iter, ops::Range};
+use std::{iter, ops::Range, time::Duration};
 
 use claims::Claim;
 use leases::Leases;
 
 use super::{
-    departures::{Departure, Departures},
+    accounts::{Accounts, Footprint},
+    departures::Departures,
     order::{Order, Standing},
     table::Table,
 };
 use crate::{
-    BlockId,
+    BlockId, Departure, Owner,
     retention::{Retention, Slot},
     slab::{Handle, Slab},
 };
@@ -37,6 +39,7 @@ struct Node<V> {
     used_at: u64,
     parent: Option<Handle>,
     children: u32,
+    account: Handle,
     standing: Standing,
     covered: bool,
     claim: Option<Slot>,
@@ -55,13 +58,14 @@ pub(crate) struct Tree<V> {
     /// By slot.
     claims: Vec<Claim>,
     leases: Leases,
+    pub accounts: Accounts,
     pub departures: Departures,
     len: usize,
     /// Counts nanoseconds, and one more for each use.
     clock: u64,
 }
 
-impl<V> Tree<V> {
+impl<V: Footprint> Tree<V> {
     pub fn new() -> Self {
         Self {
             nodes: Slab::default(),
@@ -71,6 +75,7 @@ impl<V> Tree<V> {
             retention: Retention::new(),
             claims: Vec::new(),
             leases: Leases::default(),
+            accounts: Accounts::default(),
             departures: Departures::default(),
             len: 0,
             clock: FIRST_USE,
@@ -136,6 +141,7 @@ impl<V> Tree<V> {
         &mut self,
         id: BlockId,
         parent: Option<BlockId>,
+        owner: Owner,
         value: V,
         standing: Standing,
     ) -> Handle {
@@ -147,7 +153,9 @@ impl<V> Tree<V> {
         let node = &mut self.nodes[handle];
         debug_assert!(node.value.is_none());
         (node.used_at, node.parent, node.standing) = (self.clock, parent, standing);
+        node.account = self.accounts.charge(owner, value.bytes());
         (node.covered, node.value) = (false, Some(value));
+        self.meet_leases(handle);
         self.claim_arrival(handle);
         self.rerank(handle);
         if let Some(parent) = parent {
@@ -157,13 +165,15 @@ impl<V> Tree<V> {
         handle
     }
 
-    pub fn remove(&mut self, handle: Handle) -> V {
+    /// With no reason, the block is not counted as having left.
+    pub fn remove(&mut self, handle: Handle, why: Option<Departure>) -> V {
+        self.pass_lease(handle);
         let value = self.nodes[handle].value.take().expect(PRESENT);
+        self.accounts.refund(self.nodes[handle].account, value.bytes());
+        why.into_iter().for_each(|why| self.note_departure(handle, why, value.bytes()));
         self.len -= 1;
         self.rerank(handle);
         self.bequeath(handle);
-        self.pass_lease(handle);
-        self.departures.note(&self.nodes[handle].id, Departure::Evicted);
         if let Some(parent) = self.nodes[handle].parent.take() {
             self.nodes[parent].children -= 1;
             self.rerank(parent);
@@ -223,6 +233,18 @@ impl<V> Tree<V> {
         nodes.filter_map(|node| Some((node.id, node.value.as_ref()?)))
     }
 
+    fn note_departure(&mut self, handle: Handle, why: Departure, bytes: u64) {
+        let node = &self.nodes[handle];
+        let why = match why {
+            Departure::Evicted if node.covered => Departure::Superseded,
+            Departure::Evicted if node.standing == Standing::Unsaved => Departure::Unsaved,
+            why => why,
+        };
+        // A block that counts as never used was only passing through.
+        let age = if node.used_at == 0 { 0 } else { self.clock - node.used_at };
+        self.departures.note(&node.id, why, bytes, Duration::from_nanos(age));
+    }
+
     fn node_of(&self, id: &BlockId) -> Option<Handle> {
         self.table.find(id, |handle| &self.nodes[handle].id)
     }
@@ -234,6 +256,7 @@ impl<V> Tree<V> {
                 used_at: 0,
                 parent: None,
                 children: 0,
+                account: Handle::MIN,
                 standing: Standing::Held,
                 covered: false,
                 claim: None,

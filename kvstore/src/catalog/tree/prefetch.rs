@@ -5,7 +5,7 @@ use std::{cmp::Reverse, iter};
 use super::{Tree, claims::GRACE};
 use crate::{
     BlockId,
-    catalog::{Position, Rank, Standing},
+    catalog::{Footprint, Position, Rank, Standing},
     retention::Worth,
     slab::Handle,
 };
@@ -14,7 +14,7 @@ use crate::{
 const PREFETCH_MARGIN: f32 = 2.0;
 const MOST_DUE: usize = 8;
 
-impl<V> Tree<V> {
+impl<V: Footprint> Tree<V> {
     /// The ends of a few chains that are expected back soon and are not all here, the best first.
     pub fn due(&self) -> Vec<(BlockId, Worth)> {
         let lacking = self.retention.due().filter(|(end, _)| self.find(end).is_none());

@@ -7,12 +7,12 @@ use std::{cmp::Reverse, collections::BinaryHeap, iter};
 use super::Tree;
 use crate::{
     BlockId,
-    catalog::{Position, Rank, Standing},
+    catalog::{Footprint, Position, Rank, Standing},
     retention::Worth,
     slab::Handle,
 };
 
-impl<V> Tree<V> {
+impl<V: Footprint> Tree<V> {
     /// The blocks that are not held, in the order in which to evict them.
     pub fn victims(&self) -> impl Iterator<Item = Rank> {
         let mut used = self.order.ascending().peekable();

@@ -36,7 +36,7 @@ impl Rig {
         let config = PoolConfig::new(BLOCK_BYTES, frames * SLOT_BYTES);
         let pool = Pool::open(PoolConfig { nvme, poison: true, ..config }).unwrap();
         let (slab, device) = Slab::stand_in(BLOCK_BYTES, slots * SLOT_BYTES, seed).unwrap();
-        let scope = Scope { tenant: "a".to_owned(), purge_epoch: 0, global_blocks: 0 };
+        let scope = Scope::new("a");
         let chain = Chain::new(KeyRoot::from_bytes([1; 32]), scope);
         Self { hbm: Hbm::attach(&pool, slab).unwrap(), device, pool, chain, _folder: folder }
     }

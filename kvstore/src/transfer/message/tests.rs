@@ -16,7 +16,7 @@ fn samples() -> Vec<Message> {
         kv_dtype: String::new(),
         layout: String::new(),
     });
-    let scope = Scope { tenant: "tenant".into(), purge_epoch: 0, global_blocks: 0 };
+    let scope = Scope::new("tenant");
     let chained = Chain::new(root, scope).key(&[1, 2, 3]);
     let (id, checksum) = (named.id(), Checksum::from_bits(9));
     vec![

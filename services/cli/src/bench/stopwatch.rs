@@ -21,7 +21,7 @@ pub fn request(engine: &Engine, tokens: usize, epoch: u64) -> Request {
     let vocabulary = engine.spec().vocabulary;
     Request {
         prompt: (0..tokens).map(|position| (position * 7919 % vocabulary) as Token).collect(),
-        scope: Scope { tenant: "bench".to_owned(), purge_epoch: epoch, global_blocks: 0 },
+        scope: Scope { purge_epoch: epoch, ..Scope::new("bench") },
         sampling: Sampling::GREEDY,
         max_tokens: 1,
         stop_tokens: Vec::new(),

@@ -38,7 +38,15 @@ class Namespace:
 @final
 class Chain:
     BLOCK_TOKENS: ClassVar[int]
-    def __new__(cls, root: bytes, tenant: str, purge_epoch: int, global_blocks: int) -> Self: ...
+    def __new__(
+        cls,
+        root: bytes,
+        tenant: str,
+        purge_epoch: int,
+        global_blocks: int,
+        session: int = 0,
+        purge_stamp: int = 0,
+    ) -> Self: ...
     def keys(self, tokens: Sequence[int], after: Keys | None = None) -> Keys: ...
 
 @final

@@ -13,7 +13,7 @@ use super::{
 use crate::{Engine, Event, Finish, Model, Refusal, Request, Stage};
 
 pub fn scope(tenant: &str) -> Scope {
-    Scope { tenant: tenant.to_owned(), purge_epoch: 0, global_blocks: 0 }
+    Scope::new(tenant)
 }
 
 fn model() -> Model {

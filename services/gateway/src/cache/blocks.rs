@@ -57,7 +57,7 @@ mod tests {
             length in 0..200_u32, kept in 0..200_usize, global_blocks in 0..4_usize,
         ) {
             let tokens: Vec<Token> = (0..length).collect();
-            let scope = Scope { tenant: "red".into(), purge_epoch: 0, global_blocks };
+            let scope = Scope { global_blocks, ..Scope::new("red") };
             let root = KeyRoot::from_bytes([0; 32]);
             let mut known = BlockIds::new(root, scope.clone());
             known.extend(&tokens);

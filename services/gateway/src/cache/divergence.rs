@@ -72,7 +72,7 @@ impl Outline {
             // What changed, if anything, is in the last block.
             return changed.map(|index| self.change(later, index));
         }
-        if changed.is_none() && self.scope != later.scope {
+        if changed.is_none() && !self.scope.has_same_ids(&later.scope) {
             return at_start(Cause::Setting("cache scope"));
         }
         let setting = [

@@ -234,9 +234,11 @@ impl Dispatch {
     /// Hashes only the blocks that are not known yet.
     async fn derive_blocks(&mut self, root: KeyRoot) -> Result<Arc<BlockIds>, Error> {
         let known = self.work.known_blocks.take();
-        let known = known.filter(|known| known.root == root && known.scope == self.work.scope);
+        let known =
+            known.filter(|known| known.root == root && known.scope.has_same_ids(&self.work.scope));
         let mut blocks = known
             .map_or_else(|| BlockIds::new(root, self.work.scope.clone()), Arc::unwrap_or_clone);
+        blocks.scope.writer = self.work.scope.writer;
         self.seen_blocks = blocks.ids.len();
         let rest = self.tokens.copy_from(blocks.tokens());
         let blocks = blocking::run_if_large(size_of_val(rest.as_slice()), move || {

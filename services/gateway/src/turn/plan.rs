@@ -125,7 +125,7 @@ fn scope(pipeline: &Pipeline, tenant: &str, asked: CacheScope, recall: &Recall) 
     };
     // No other turn draws the same epoch, so none reaches these blocks.
     let purge_epoch = if asked == CacheScope::None { rand::random::<u64>().max(1) } else { 0 };
-    Scope { tenant: tenant.to_owned(), purge_epoch, global_blocks }
+    Scope { purge_epoch, global_blocks, ..Scope::new(tenant) }
 }
 
 fn invalid(error: impl ToString) -> Error {

@@ -93,7 +93,7 @@ fn chain() -> Chain {
         kv_dtype: String::new(),
         layout: String::new(),
     });
-    Chain::new(root, Scope { tenant: "acme".into(), purge_epoch: 0, global_blocks: 0 })
+    Chain::new(root, Scope::new("acme"))
 }
 
 fn pool_holding(blocks: usize) -> Pool {

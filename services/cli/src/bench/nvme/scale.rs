@@ -147,7 +147,7 @@ impl Chains {
 }
 
 fn chain() -> Chain {
-    let scope = Scope { tenant: "bench".into(), purge_epoch: 0, global_blocks: 0 };
+    let scope = Scope::new("bench");
     Chain::new(KeyRoot::from_bytes([0; 32]), scope)
 }
 

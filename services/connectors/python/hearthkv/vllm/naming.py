@@ -66,7 +66,8 @@ class Names:
         if scope is None or not is_plain or not self._fits_chains:
             return self._by_hashes(request, "")
         try:
-            chain = Chain(self.root, scope["tenant"], scope["purge_epoch"], scope["global_blocks"])
+            in_ids = scope["tenant"], scope["purge_epoch"], scope["global_blocks"]
+            chain = Chain(self.root, *in_ids, scope.get("session", 0), scope.get("purge_stamp", 0))
         except (KeyError, OverflowError, TypeError, ValueError):
             self._complaints.add("its kv_transfer_params.hearth is malformed")
             return None

@@ -17,7 +17,7 @@ fn pool_for(model: &Model) -> Pool {
 fn ask(engine: &Engine, prompt: &[u32], max_tokens: usize) -> (Usage, Vec<Sampled>) {
     let request = Request {
         prompt: prompt.to_vec(),
-        scope: Scope { tenant: "a".to_owned(), purge_epoch: 0, global_blocks: 0 },
+        scope: Scope::new("a"),
         sampling: Sampling { top_logprobs: Some(engine.spec().vocabulary), ..Sampling::GREEDY },
         max_tokens,
         stop_tokens: Vec::new(),
