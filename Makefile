@@ -6,6 +6,8 @@
 # engines, given a Python environment that has one.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
+# `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
+# `make kube-test` tests all that on a real API server, and `make chart-test` is its quick part.
 
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
@@ -14,6 +16,7 @@ CARGO := env cargo
 
 .PHONY: run test sdk-test python-tools cuda gpu-bundle rdma-test setup
 .PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test sglang-test
+.PHONY: dist image image-cuda image-vllm chart-test kube-test
 
 run: setup
 	$(CARGO) run --release --locked -p hearth -- demo $(if $(MODEL),--model "$(MODEL)")
@@ -81,6 +84,33 @@ rdma-test:
 	deploy/setup.sh --rdma --guest
 	$(CARGO) test $(IN_GUEST) -p hearth -p hearth-kvstore --test transfer -- rdma:: --test-threads 1
 	$(CARGO) run $(IN_GUEST) -p hearth -- bench pool --transport rdma --working-set 16MiB --repeats 1
+
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release/hearth
+
+dist: setup
+	$(CARGO) build --release --locked -p hearth
+	deploy/dist.sh $(RELEASE) target/dist
+
+image:
+	deploy/setup.sh --rdma
+	$(CARGO) build --release --locked -p hearth --features rdma
+	deploy/images/build.sh cpu $(RELEASE)
+
+image-cuda:
+	deploy/setup.sh --rdma
+	deploy/cuda.sh rdma
+	deploy/images/build.sh cuda $(RELEASE)
+
+image-vllm: wheel
+	deploy/images/build.sh vllm $$(ls -t target/wheels/hearthkv-*.whl | head -n 1)
+
+chart-test: debug-build python-tools
+	deploy/setup.sh --pods
+	tests/kube/run.sh quick
+
+kube-test: debug-build python-tools
+	deploy/setup.sh --pods --image
+	tests/kube/run.sh all
 
 setup:
 	deploy/setup.sh

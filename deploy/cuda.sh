@@ -2,6 +2,7 @@
 # The CUDA build, on a machine that needs no GPU.
 #   deploy/cuda.sh check    compiles and lints every kernel and the whole build
 #   deploy/cuda.sh bundle   packs the binary with the benchmark's scripts
+#   deploy/cuda.sh rdma     only builds, with RDMA too
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH="$HOME/.cargo/bin:$PATH"
@@ -58,7 +59,7 @@ check_kernels() {
 }
 
 build() {
-  cargo build --release --locked -p hearth --features cuda
+  cargo build --release --locked -p hearth --features cuda "$@"
 }
 
 bundle() {
@@ -85,5 +86,9 @@ bundle)
   build
   bundle
   ;;
-*) fail "usage: deploy/cuda.sh check|bundle" ;;
+rdma)
+  use_toolkit
+  build --features rdma
+  ;;
+*) fail "usage: deploy/cuda.sh check|bundle|rdma" ;;
 esac

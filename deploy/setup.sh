@@ -23,6 +23,14 @@ missing_packages() {
     case "$option" in
     --python) python3 -c 'import ensurepip' 2>/dev/null || echo python3-venv ;;
     --rdma) pkg-config --exists libibverbs librdmacm 2>/dev/null || printf '%s\n' pkg-config libibverbs-dev librdmacm-dev ;;
+    --pods)
+      command -v ip >/dev/null || echo iproute2
+      command -v openssl >/dev/null || echo openssl
+      ;;
+    --image)
+      command -v buildah >/dev/null || echo buildah
+      command -v debootstrap >/dev/null || echo debootstrap
+      ;;
     --guest)
       for package in qemu-system-x86 busybox-static cpio ibverbs-providers iproute2 kmod; do
         dpkg -s "$package" >/dev/null 2>&1 || echo "$package"
