@@ -23,8 +23,8 @@ use crate::{
 pub const TOLERANCE: f32 = 0.06;
 
 /// For each step and sequence, the tokens that it adds. A step of one sequence samples nothing.
-const SCRIPT: [[usize; 3]; 5] = [[70, 0, 0], [200, 1, 31], [1, 33, 1], [2, 1, 1], [20, 0, 3]];
-const SEQUENCE_BLOCKS: usize = 10;
+const SCRIPT: [[usize; 3]; 5] = [[70, 0, 0], [330, 1, 31], [1, 33, 1], [2, 1, 1], [20, 0, 3]];
+const SEQUENCE_BLOCKS: usize = 15;
 pub const SLOTS: usize = 3 * SEQUENCE_BLOCKS;
 
 /// The logits that a checkpoint should give on the script.

@@ -49,8 +49,8 @@ pub const WHOLE: u32 = u32::MAX;
 pub const WARP: usize = 32;
 /// Those for which attention is compiled.
 pub const HEAD_SIZES: [usize; 2] = [64, 128];
-/// Tiles are aligned to this in shared memory.
-const SWIZZLE_BYTES: usize = 1024;
+/// Room in shared memory to align the tiles, and for the tallies that follow them.
+const SPARE_BYTES: usize = 1024 + 32;
 
 /// The instructions behind prefill attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,11 +84,11 @@ impl TensorCores {
 
     /// The narrow tile, for decode, and the wide one, for prefill.
     pub fn tiles(self) -> [Tile; 2] {
-        let (kernels, keys) = match self {
-            Self::Ampere => (["attend_ampere_64", "attend_ampere_128"], 64),
-            Self::Hopper => (["attend_hopper_64", "attend_hopper_128"], 128),
+        let (kernels, keys, stages) = match self {
+            Self::Ampere => (["attend_ampere_64", "attend_ampere_128"], 64, 2),
+            Self::Hopper => (["attend_hopper_64", "attend_hopper_128"], 128, 3),
         };
-        [Tile::NARROW, Tile { kernels, rows: 128, keys, stages: 2, blocks_wanted: 2 }]
+        [Tile::NARROW, Tile { kernels, rows: 128, keys, stages, blocks_wanted: 2 }]
     }
 }
 
@@ -111,6 +111,6 @@ impl Tile {
     }
 
     pub fn shared_bytes(self, head_size: usize) -> usize {
-        self.stages * 2 * self.keys * head_size * size_of::<half::bf16>() + SWIZZLE_BYTES
+        self.stages * 2 * self.keys * head_size * size_of::<half::bf16>() + SPARE_BYTES
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Part of every block key. Change it with the meaning of any byte.
-const LAYOUT_NAME: &str = "cuda-pages-1";
+const LAYOUT_NAME: &str = "cuda-pages-2";
 const CHUNK_TOKENS: usize = 4096;
 const SHORT_STEP_TOKENS: usize = 512;
 /// Room for this is taken at the start, before the HBM tier takes the rest.

@@ -27,6 +27,7 @@ static const char* run(const Launch& launch, uint32_t most_threads, void (*kerne
     blockIdx = {block % launch.grid.x, block / launch.grid.x};
     shared_memory.assign(launch.shared_bytes / 16, Chunk{});
     backgrounds.clear();
+    tallies.clear();
     if (launch.shared_bytes) backgrounds.resize(launch.threads);
     threads::run_block(block % 2);
   }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <deque>
+#include <map>
 #include <utility>
 
 #include "threads.h"
@@ -54,7 +55,6 @@ constexpr uint32_t SHARED_START = 16;
 
 struct Chunk {
   std::array<uint16_t, 8> values = {0xffff, 0xffff, 0xffff, 0xffff, 0xffff, 0xffff, 0xffff, 0xffff};
-  bool is_published = false;
 };
 
 // One thread's asynchronous operations.
@@ -73,11 +73,17 @@ struct Queue {
 
 struct Background {
   Queue copies, products;
-  std::vector<Chunk*> unpublished;
+};
+
+struct Tally {
+  uint32_t senders, announced, phase;
+  int64_t missing_bytes;
+  Queue copies;
 };
 
 static std::vector<Chunk> shared_memory;
 static std::vector<Background> backgrounds;
+static std::map<uint32_t, Tally> tallies;
 
 DEVICE uint32_t dynamic_shared_address() { return SHARED_START; }
 
@@ -89,14 +95,14 @@ DEVICE Chunk& chunk_at(uint32_t address) {
   return index < shared_memory.size() ? shared_memory[index] : outside;
 }
 
-DEVICE void copy_async(uint32_t target, const char* source, bool present) {
+DEVICE void start_copy(Queue& queue, uint32_t target, const char* source) {
   require(uintptr_t(source) % 16 == 0, "a misaligned source of a copy");
   Chunk* chunk = &(chunk_at(target) = Chunk{});
-  backgrounds[threadIdx.x].copies.open.push_back([chunk, from = present ? source : nullptr] {
-    chunk->values = {};
-    if (from) memcpy(&chunk->values, from, 16);
-    backgrounds[threadIdx.x].unpublished.push_back(chunk);
-  });
+  queue.open.push_back([=] { memcpy(&chunk->values, source, 16); });
+}
+
+DEVICE void copy_async(uint32_t target, const char* source) {
+  start_copy(backgrounds[threadIdx.x].copies, target, source);
 }
 
 DEVICE void commit_copies() { backgrounds[threadIdx.x].copies.commit(); }
@@ -163,10 +169,39 @@ static void warp_multiply(float* sums, const uint32_t* left, const uint32_t* rig
   }
 }
 
-DEVICE void publish_to_warpgroups() {
-  for (Chunk* chunk : std::exchange(backgrounds[threadIdx.x].unpublished, {})) {
-    chunk->is_published = true;
-  }
+DEVICE void barrier_arrive(uint32_t number, uint32_t count) { threads::arrive(number, count); }
+DEVICE void barrier_sync(uint32_t number, uint32_t count) { threads::synchronise(number, count); }
+
+DEVICE void create_tally(uint32_t tally, uint32_t senders) {
+  require(tally % 8 == 0, "a misaligned tally");
+  chunk_at(tally & ~15u);
+  tallies[tally] = Tally{senders};
+}
+
+DEVICE void announce_bytes(uint32_t address, uint32_t bytes) {
+  Tally& tally = tallies[address];
+  require(++tally.announced <= tally.senders, "a tally has too many senders");
+  tally.missing_bytes += bytes;
+  threads::progress++;
+}
+
+DEVICE void copy_bulk(uint32_t target, const char* source, uint32_t bytes, uint32_t address) {
+  Tally& tally = tallies[address];
+  for (uint32_t at = 0; at < bytes; at += 16) start_copy(tally.copies, target + at, source + at);
+  tally.missing_bytes -= bytes;
+}
+
+DEVICE void await_tally(uint32_t address, uint32_t parity) {
+  Tally& tally = tallies[address];
+  threads::wait_until([&] {
+    if (tally.phase % 2 != parity) return true;
+    if (tally.announced < tally.senders || tally.missing_bytes != 0) return false;
+    tally.copies.commit();
+    tally.copies.await(0);
+    tally.announced = 0;
+    tally.phase++;
+    return true;
+  });
 }
 
 DEVICE void warpgroup_fence() {}
@@ -184,24 +219,25 @@ DEVICE void pin(Register&) {}
 static Line described_column(uint64_t descriptor, uint32_t n, bool transposed) {
   require(descriptor >> 46 == 1 << 16, "a descriptor of another swizzle, or with a base offset");
   const uint32_t start = (descriptor & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
+  const uint32_t leading = (descriptor >> 16 & 0x3fff) * 16;
   Line column;
   for (uint32_t k = 0; k < 16; k++) {
     const uint32_t line = transposed ? k : n, along = transposed ? n : k;
-    const uint32_t plain = start + line / 8 * stride + line % 8 * 128 + along * 2;
+    const uint32_t plain =
+        start + line / 8 * stride + line % 8 * 128 + along / 64 * leading + along % 64 * 2;
     const uint32_t address = plain ^ (plain >> 7 & 7) << 4;
-    const Chunk& chunk = chunk_at(address & ~15u);
-    require(chunk.is_published, "a warpgroup read shared memory without a proxy fence");
-    column[k] = half_of(chunk.values[address % 16 / 2], 0);
+    column[k] = half_of(chunk_at(address & ~15u).values[address % 16 / 2], 0);
   }
   return column;
 }
 
 // Each warp has 16 of the rows, laid out as for warp_multiply, once for every eight columns.
-template <int TRANSPOSED>
-static void warpgroup_multiply(float* sums, const uint32_t* left, uint64_t right, bool adds) {
+template <int TRANSPOSED, int COUNT>
+static void warpgroup_multiply(float (&sums)[COUNT], const uint32_t* left, uint64_t right,
+                               bool adds) {
   const auto rows = own_rows(exchange(Operands{{left[0], left[1], left[2], left[3]}, {}}));
-  backgrounds[threadIdx.x].products.open.push_back([=] {
-    for (int pair = 0; pair < 8; pair++) {
+  backgrounds[threadIdx.x].products.open.push_back([=, &sums] {
+    for (int pair = 0; pair < COUNT / 4; pair++) {
       for (int side = 0; side < 2; side++) {
         const uint32_t n = 8 * pair + own_lane() % 4 * 2 + side;
         const Line column = described_column(right, n, TRANSPOSED);

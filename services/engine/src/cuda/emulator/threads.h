@@ -23,7 +23,7 @@ namespace threads {
 
 constexpr uint32_t LANES = 32, MOST_THREADS = 1024;
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum State { READY, AT_WARP_BARRIER, DONE };
 
 struct Fiber {
   jmp_buf resume_at;
@@ -37,6 +37,14 @@ static jmp_buf scheduler;
 static std::function<void()> kernel;
 // The first thing that would have been undefined on a card.
 static const char* fault;
+// Counts the waits that have ended. A round of all warps without one is a deadlock.
+static uint64_t progress;
+
+struct Barrier {
+  uint32_t arrived, falls;
+};
+
+static Barrier barriers[16];
 
 static void require(bool holds, const char* otherwise) {
   if (!holds && !fault) fault = otherwise;
@@ -70,34 +78,63 @@ __attribute__((noinline)) static void create(uint32_t thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Lets the threads go on if they wait at this barrier, which all must do or none.
-static bool release(Fiber* first, uint32_t count, State barrier) {
-  const auto waits = [&](const Fiber& fiber) { return fiber.state == barrier; };
-  const uint32_t waiting = std::count_if(first, first + count, waits);
-  require(waiting == 0 || waiting == count, "only some threads reached a barrier");
-  if (waiting < count) return false;
-  for (uint32_t index = 0; index < count; index++) first[index].state = READY;
-  return true;
+template <typename Condition>
+static void wait_until(const Condition& holds) {
+  while (!holds()) pause(READY);
+  progress++;
+}
+
+static void arrive(uint32_t number, uint32_t threads) {
+  Barrier& barrier = barriers[number];
+  if (++barrier.arrived == threads) barrier = {0, barrier.falls + 1};
+}
+
+static void synchronise(uint32_t number, uint32_t threads) {
+  const uint32_t falls = barriers[number].falls;
+  arrive(number, threads);
+  wait_until([&] { return barriers[number].falls != falls; });
+}
+
+static uint32_t count_in(State state, uint32_t first, uint32_t count) {
+  const auto is_in = [&](const Fiber& fiber) { return fiber.state == state; };
+  return std::count_if(fibers + first, fibers + first + count, is_in);
+}
+
+static void run_warp(uint32_t first) {
+  for (uint64_t before = ~progress; before != progress;) {
+    before = progress;
+    for (uint32_t thread = first; thread < first + LANES; thread++) {
+      if (fibers[thread].state == READY) resume(thread);
+    }
+    if (count_in(AT_WARP_BARRIER, first, LANES) == LANES) {
+      for (uint32_t lane = 0; lane < LANES; lane++) fibers[first + lane].state = READY;
+      progress++;
+    }
+  }
 }
 
 static void run_block(bool reversed) {
   const uint32_t warps = blockDim.x / LANES;
-  for (uint32_t thread = 0; thread < blockDim.x; thread++) fibers[thread].exchanges = 0;
-  do {
+  for (Barrier& barrier : barriers) barrier = {};
+  for (uint32_t thread = 0; thread < blockDim.x; thread++) {
+    fibers[thread].state = READY;
+    fibers[thread].exchanges = 0;
+  }
+  for (uint64_t before = ~progress; before != progress && !fault;) {
+    before = progress;
     for (uint32_t turn = 0; turn < warps; turn++) {
-      const uint32_t first = (reversed ? warps - 1 - turn : turn) * LANES;
-      do {
-        for (uint32_t lane = 0; lane < LANES; lane++) resume(first + lane);
-      } while (release(fibers + first, LANES, AT_WARP_BARRIER));
+      run_warp((reversed ? warps - 1 - turn : turn) * LANES);
     }
-  } while (!fault && release(fibers, blockDim.x, AT_BLOCK_BARRIER));
+  }
+  require(count_in(DONE, 0, blockDim.x) == blockDim.x, "some threads wait for ever");
+  for (Barrier& barrier : barriers) require(!barrier.arrived, "only some threads reached a barrier");
 }
 
 // Shows `mine` to the warp, and returns what each lane showed. It lasts until the next exchange.
 template <typename Value>
 static const Value* exchange(const Value& mine) {
-  static Value boards[2][LANES];
-  Value* board = boards[fibers[threadIdx.x].exchanges++ % 2];
+  static Value boards[MOST_THREADS / LANES][2][LANES];
+  Value* board = boards[threadIdx.x / LANES][fibers[threadIdx.x].exchanges++ % 2];
   board[threadIdx.x % LANES] = mine;
   pause(AT_WARP_BARRIER);
   return board;
@@ -105,4 +142,4 @@ static const Value* exchange(const Value& mine) {
 
 }  // namespace threads
 
-static void __syncthreads() { threads::pause(threads::AT_BLOCK_BARRIER); }
+static void __syncthreads() { threads::synchronise(0, blockDim.x); }

@@ -1,6 +1,7 @@
 // Positioning a row's heads, and writing its keys and values into their block.
 //
-// A block is [layer][KV head][keys, values][token][dimension], in bf16.
+// A block is [layer][KV head][keys, values] pages, each of 32 tokens in bf16. Whatever lies past a
+// sequence's end in its last block is finite, so a weight of zero cancels it.
 #pragma once
 
 #include "octets.cuh"
@@ -13,6 +14,17 @@ struct Pages {
   uint32_t query_heads;
   uint32_t kv_heads;
 };
+
+// A page is laid out as warpgroup products read shared memory, so that it is copied there in one
+// piece, and pages end to end are a tile. Eight tokens by 64 dimensions make a swizzle: a line for
+// each token, whose 16-byte chunks are permuted by its number to spread a column over all banks.
+constexpr int LINE_BYTES = 128;
+constexpr int SWIZZLE_BYTES = 8 * LINE_BYTES;
+
+DEVICE uint32_t chunk_offset(uint32_t head_size, uint32_t token, uint32_t chunk) {
+  const uint32_t swizzle = token / 8 * (head_size / 64) + chunk / 8;
+  return swizzle * SWIZZLE_BYTES + token % 8 * LINE_BYTES + (chunk ^ token) % 8 * 16;
+}
 
 // The keys of one head in one block. Its values follow them.
 DEVICE char* page_of(const Pages& pages, char* block, uint32_t kv_head, uint32_t head_size) {
@@ -94,19 +106,19 @@ DEVICE void position_and_store(const Store& job) {
     }
   }
 
-  bf16* target = projected + head * size + dimension;
-  if (head >= first_key) {
-    const Row place = job.rows[row];
-    const bool is_value = head >= first_value;
-    const uint32_t kv_head = head - (is_value ? first_value : first_key);
-    const uint32_t line = is_value * BLOCK_TOKENS + place.position % BLOCK_TOKENS;
-    char* page = page_of(job.pages, place.block, kv_head, size);
-    target = reinterpret_cast<bf16*>(page) + line * size + dimension;
-    for (uint32_t blank = 1; blank <= place.blanks; blank++) {
-      store(target + blank * size, Octet{});
-      store(target + blank * size + half, Octet{});
-    }
+  if (head < first_key) {
+    store(projected + head * size + dimension, low);
+    store(projected + head * size + half + dimension, high);
+    return;
   }
-  store(target, low);
-  store(target + half, high);
+
+  const Row place = job.rows[row];
+  const bool is_value = head >= first_value;
+  char* page = page_of(job.pages, place.block, head - (is_value ? first_value : first_key), size);
+  const uint32_t own_token = is_value * BLOCK_TOKENS + place.position % BLOCK_TOKENS;
+  for (uint32_t token = own_token; token <= own_token + place.blanks; token++) {
+    store(reinterpret_cast<bf16*>(page + chunk_offset(size, token, dimension / 8)), low);
+    store(reinterpret_cast<bf16*>(page + chunk_offset(size, token, (half + dimension) / 8)), high);
+    low = high = Octet{};
+  }
 }

@@ -112,13 +112,13 @@ fn a_partial_block_keeps_nothing_of_its_last_user_and_other_blocks_are_untouched
 }
 
 #[test]
-fn rubbish_past_the_end_of_a_sequence_changes_nothing() {
+fn another_turns_tokens_past_the_end_of_a_sequence_change_nothing() {
     let (mut card, checkpoint) = (Emulator::new(&BOTH), smallest());
     for (cores, added) in [(BOTH[0], 1), (BOTH[0], 20), (BOTH[1], 20)] {
         let target = Target { cores, multiprocessors: 1 };
         let mut stepper = Stepper::new(&checkpoint, &mut card, target).unwrap();
         let block = card.allocate(stepper.weights.block_bytes()).unwrap();
-        let [clean, dirty] = [0, 0xff].map(|byte| {
+        let [clean, dirty] = [0, 0x7e].map(|byte| {
             stepper.step(&mut card, &[span(&[1, 2, 3], 0, vec![block.address])]).unwrap();
             let line_bytes = 64 * 2;
             for page in (0..block.bytes).step_by(BLOCK_TOKENS * line_bytes) {
