@@ -50,8 +50,8 @@ pub use config::{LONGEST_LEASE, MAX_BLOCK_BYTES, NvmeConfig, PoolConfig};
 pub use dram::{Arena, POISON};
 pub use error::{OpenError, PoolFull};
 pub use key::{
-    BLOCK_TOKENS, BlockId, BlockKey, Chain, KeyRoot, ModelIdentity, Namespace, Owner, Part, Purged,
-    Scope, TenantId, Token, Writer,
+    BLOCK_TOKENS, BlockId, BlockKey, Chain, Edit, KeyRoot, ModelIdentity, Namespace, Owner, Part,
+    Purged, Scope, Splice, Stretch, TenantId, Token, Writer,
 };
 pub use pool::{Changes, Hit, Pinned, Pool, Prefix, Watch, Writing};
 pub use report::{Departure, Evictions, Holding, TierReport};

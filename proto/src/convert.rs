@@ -1,6 +1,6 @@
 //! Conversions between messages and the pool's types. Whatever comes off the wire is checked.
 
-use hearth_kvstore::{BlockId, Chain, KeyRoot, Scope, Tier, TierUsage, Token, Writer};
+use hearth_kvstore::{BlockId, Chain, Edit, KeyRoot, Scope, Tier, TierUsage, Token, Writer};
 use tonic::Status;
 
 use crate::{abridge, v1};
@@ -117,6 +117,7 @@ impl v1::Prompt {
             purge_epoch: scope.purge_epoch,
             session: scope.writer.session,
             purge_stamp: scope.writer.purge_stamp,
+            edits: scope.edits.iter().map(v1::EditRecord::from).collect(),
             // No prompt has that many blocks, so the ids are the same.
             global_blocks: u32::try_from(scope.global_blocks).unwrap_or(u32::MAX),
         }
@@ -128,6 +129,7 @@ impl v1::Prompt {
             tenant: self.tenant.clone(),
             purge_epoch: self.purge_epoch,
             global_blocks: self.global_blocks as usize,
+            edits: self.edits.iter().map(Edit::from).collect(),
             writer: Writer { session: self.session, purge_stamp: self.purge_stamp },
         }
     }
@@ -167,7 +169,13 @@ mod tests {
             layout: String::new(),
         });
         let writer = Writer { session: 4, purge_stamp: 5 };
-        let scope = Scope { tenant: "acme".into(), purge_epoch: 3, global_blocks: 1, writer };
+        let scope = Scope {
+            tenant: "acme".into(),
+            purge_epoch: 3,
+            global_blocks: 1,
+            edits: vec![Edit { depth: 1, digest: [6; 32] }],
+            writer,
+        };
         let prompt = v1::Prompt::new(root, &scope, (0..70).collect());
         assert_eq!(prompt.scope(), scope);
         assert_eq!(prompt.block_ids.len(), 2 * 32);

@@ -3,6 +3,7 @@
 mod block_feed;
 mod cache;
 mod convert;
+mod edits;
 mod hints;
 mod passages;
 mod sampling;

@@ -66,6 +66,7 @@ impl Model {
             ids: [].into(),
             continuing: false,
             idle: false,
+            splice: None,
             generated_tokens: generated.len(),
             grammar: grammar.map(|grammar| self.renderer.matcher(&grammar, generated).unwrap()),
         }

@@ -1,7 +1,7 @@
 //! Derives the keys of a token sequence, block by block. Along a chain the scope only narrows.
 
 use super::{
-    BLOCK_TOKENS, BlockId, BlockKey, Digest, KeyRoot, Link, Owner, TenantId, Token, Writer,
+    BLOCK_TOKENS, BlockId, BlockKey, Digest, Edit, KeyRoot, Link, Owner, TenantId, Token, Writer,
 };
 
 /// Who may reuse a chain's blocks.
@@ -13,6 +13,8 @@ pub struct Scope {
     pub purge_epoch: u64,
     /// This many leading blocks are shared by all tenants. The rest are the tenant's.
     pub global_blocks: usize,
+    /// The cache edits that the chain has been through, by depth.
+    pub edits: Vec<Edit>,
     /// Who is writing. It is in no id.
     pub writer: Writer,
 }
@@ -20,13 +22,21 @@ pub struct Scope {
 impl Scope {
     /// For a tenant that shares nothing and has never been purged.
     pub fn new(tenant: impl Into<String>) -> Self {
-        Self { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0, writer: Writer::default() }
+        let (edits, writer) = (Vec::new(), Writer::default());
+        Self { tenant: tenant.into(), purge_epoch: 0, global_blocks: 0, edits, writer }
+    }
+
+    /// Adds an edit, which replaces those at its depth or below. Edited blocks are never shared.
+    pub fn record(&mut self, edit: Edit) {
+        self.edits.retain(|earlier| earlier.depth < edit.depth);
+        self.edits.push(edit);
+        self.global_blocks = self.global_blocks.min(edit.depth as usize);
     }
 
     /// Whether the same tokens have the same ids in both.
     pub fn has_same_ids(&self, other: &Self) -> bool {
-        (&self.tenant, self.purge_epoch, self.global_blocks)
-            == (&other.tenant, other.purge_epoch, other.global_blocks)
+        (&self.tenant, self.purge_epoch, self.global_blocks, &self.edits)
+            == (&other.tenant, other.purge_epoch, other.global_blocks, &other.edits)
     }
 
     /// Of its private blocks.
@@ -47,8 +57,11 @@ impl Scope {
         if private {
             digest.text(&self.tenant).number(self.purge_epoch);
         }
-        // The edit record. These blocks are computed from their tokens alone, so it is absent.
-        digest.present(false);
+        let edit = self.edits.iter().rfind(|edit| edit.depth == depth);
+        digest.present(edit.is_some());
+        if let Some(edit) = edit {
+            digest.bytes(&edit.digest);
+        }
         Link { anchor: digest.finish(), parent, depth }
     }
 }

@@ -10,6 +10,7 @@
 
 mod chain;
 mod digest;
+mod edit;
 mod named;
 mod owner;
 mod root;
@@ -19,6 +20,7 @@ use std::{cmp::Ordering, fmt, sync::Arc};
 
 pub use chain::{Chain, Scope};
 use digest::Digest;
+pub use edit::{Edit, Splice, Stretch};
 pub use named::{Namespace, Part};
 pub use owner::{Owner, Purged, TenantId, Writer};
 pub use root::{KeyRoot, ModelIdentity};

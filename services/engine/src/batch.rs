@@ -5,6 +5,7 @@ use std::ops::Range;
 use hearth_kvstore::{Pinned, Token, Writing};
 
 /// The tokens that one sequence contributes to a step, and the blocks of its context.
+#[derive(Default)]
 pub struct Span<'a> {
     pub tokens: &'a [Token],
     /// The position of the first of `tokens`. Everything before it is in the blocks already.
@@ -18,6 +19,17 @@ pub struct Span<'a> {
     pub addresses: Vec<u64>,
     /// Whether the token after the last one is to be sampled.
     pub wants_logits: bool,
+}
+
+/// KV that a sequence takes from another chain, in place of computing it.
+pub struct Carry<'a> {
+    /// Whole blocks, and no tokens.
+    pub source: Span<'a>,
+    /// Where in those blocks the first token is.
+    pub from: usize,
+    /// How many positions earlier the tokens land.
+    pub distance: isize,
+    pub target: Span<'a>,
 }
 
 impl Span<'_> {

@@ -85,6 +85,11 @@ impl<S: Store> Batcher<S> {
             false => self.spec.chunk_tokens,
         };
         while !self.is_empty() && stepped.work.is_none() {
+            if let Err(error) = self.catch_up(runner) {
+                tracing::error!(%error, "a cache edit failed");
+                stepped.is_lost = matches!(error, StepError::Lost(_));
+                break;
+            }
             let prompt_tokens = self.plan(chunk_tokens);
             if !self.make_room() {
                 self.preempt_newest(&mut stepped);
@@ -112,13 +117,19 @@ impl<S: Store> Batcher<S> {
         stepped
     }
 
+    /// Gives each prompt the KV that it need not compute.
+    fn catch_up(&mut self, runner: &mut impl Runner) -> Result<(), StepError> {
+        let actives = self.running.iter_mut().map(|entry| &mut entry.active);
+        actives.filter(|active| active.is_prefilling()).try_for_each(|active| {
+            active.catch_up(&self.store);
+            active.splice(&self.store, runner)
+        })
+    }
+
     /// Returns how many prompt tokens are in the step.
     fn plan(&mut self, chunk_tokens: usize) -> usize {
         let mut prefilling = Vec::new();
         for entry in &mut self.running {
-            if entry.active.is_prefilling() {
-                entry.active.catch_up(&self.store);
-            }
             entry.planned = usize::from(!entry.active.is_prefilling());
             if entry.planned == 0 {
                 entry.due = entry.due.min(self.prefilled_tokens + entry.active.pending() as u64);
@@ -128,7 +139,7 @@ impl<S: Store> Batcher<S> {
         prefilling.sort_by_key(|entry| entry.due);
         let (mut tokens, mut first_blocks) = (0, Vec::new());
         for entry in prefilling {
-            let pending = entry.active.pending();
+            let pending = entry.active.computable();
             if tokens > 0 && tokens + pending > self.spec.short_step_tokens.min(chunk_tokens) {
                 break;
             }

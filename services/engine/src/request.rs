@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use hearth_kvstore::{BlockId, Scope, Tier, Token};
+use hearth_kvstore::{BlockId, Scope, Splice, Tier, Token};
 use llguidance::Matcher;
 
 use crate::{
@@ -19,6 +19,8 @@ pub struct Request {
     pub scope: Scope,
     /// Of the prompt's leading whole blocks, which are trusted. If there are none, the engine derives them.
     pub ids: Arc<[BlockId]>,
+    /// KV to take from another chain. Its record must be the last of the scope's edits.
+    pub splice: Option<Splice>,
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// 0 only fills the cache. The window and the pool's size may end a reply sooner.
@@ -75,6 +77,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// The tokens that were not computed, by the tier that held them.
     pub cached_tokens: BTreeMap<Tier, usize>,
+    /// Those of them that its splice supplied.
+    pub carried_tokens: usize,
 }
 
 /// Why a reply ended.

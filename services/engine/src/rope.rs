@@ -110,6 +110,13 @@ impl Rope {
             .unzip();
         Rotations { cosines, sines }
     }
+
+    /// One row, which turns a key that has its position already to one `distance` earlier.
+    pub fn back_by(&self, distance: isize) -> Rotations {
+        let angles = self.frequencies.iter().map(|&speed| -(distance as f64) * f64::from(speed));
+        let (sines, cosines) = angles.map(|angle| (angle.sin() as f32, angle.cos() as f32)).unzip();
+        Rotations { cosines, sines }
+    }
 }
 
 impl Rotations {

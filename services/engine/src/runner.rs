@@ -3,7 +3,7 @@
 use hearth_kvstore::{KeyRoot, Token};
 
 use crate::{
-    batch::Span,
+    batch::{Carry, Span},
     cpu::threads,
     guide::Guide,
     load::StepCost,
@@ -63,6 +63,9 @@ pub trait Runner: Send + 'static {
 
     /// Writes the KV of every span, and makes the draws. It returns once the device has finished.
     fn step(&mut self, spans: &mut [Span], draws: &[Draw]) -> Result<Vec<Sampled>, StepError>;
+
+    /// Writes the target's KV from the source's, with the keys turned to their new positions.
+    fn carry(&mut self, carry: &mut Carry) -> Result<(), StepError>;
 }
 
 /// Arithmetic and memory reads a second, on a few cores.
@@ -90,11 +93,19 @@ impl Runner for Model {
     }
 
     fn step(&mut self, spans: &mut [Span], draws: &[Draw]) -> Result<Vec<Sampled>, StepError> {
-        self.forward(spans, |logits| sample(logits, draws)).map_err(|error| match error.into() {
-            // After a kernel's fault, CUDA fails every call until the process ends.
-            StepError::Failed(cause) if self.gpu().is_some() => StepError::Lost(cause),
-            other => other,
-        })
+        self.forward(spans, |logits| sample(logits, draws)).map_err(|error| failure(self, error))
+    }
+
+    fn carry(&mut self, carry: &mut Carry) -> Result<(), StepError> {
+        Model::carry(self, carry).map_err(|error| failure(self, error))
+    }
+}
+
+fn failure(model: &Model, error: candle_core::Error) -> StepError {
+    match error.into() {
+        // After a kernel's fault, CUDA fails every call until the process ends.
+        StepError::Failed(cause) if model.gpu().is_some() => StepError::Lost(cause),
+        other => other,
     }
 }
 

@@ -9,7 +9,7 @@ use hearth_kvstore::{
 };
 
 use crate::{
-    batch::Span,
+    batch::{Carry, Span},
     load::StepCost,
     runner::{Draw, Runner, Spec, StepError},
     sampler::Sampled,
@@ -28,6 +28,31 @@ impl<R: Runner> Staged<R> {
     pub fn new(runner: R, device: StandIn, hbm_bytes: u64) -> Result<Self, OpenError> {
         let scratch = Pool::open(PoolConfig::new(runner.spec().block_bytes, hbm_bytes))?;
         Ok(Self { runner, device, scratch, copies: 0 })
+    }
+
+    /// Runs `work` on copies of the spans' blocks, and copies back what it wrote.
+    fn on_host<Output>(
+        &mut self,
+        spans: &[&Span],
+        work: impl FnOnce(&mut R, Vec<Span>) -> Result<Output, StepError>,
+    ) -> Result<Output, StepError> {
+        let mut shared = HashMap::new();
+        let staged: Result<Vec<_>, _> =
+            spans.iter().map(|span| self.stage(span, &mut shared)).collect();
+        let mut staged = staged.map_err(|PoolFull| StepError::OutOfMemory)?;
+        let mut on_host = Vec::new();
+        for (&&Span { tokens, start, wants_logits, .. }, (sealed, open)) in
+            spans.iter().zip(&mut staged)
+        {
+            on_host.push(Span { tokens, start, sealed, open, addresses: Vec::new(), wants_logits });
+        }
+        let output = work(&mut self.runner, on_host)?;
+        for (span, (sealed, open)) in spans.iter().zip(&staged) {
+            for (&address, block) in span.addresses[sealed.len()..].iter().zip(open) {
+                self.device.write(address, block);
+            }
+        }
+        Ok(output)
     }
 
     /// A span's sealed and open blocks. `shared` has the sealed ones of earlier spans.
@@ -72,22 +97,15 @@ impl<R: Runner> Runner for Staged<R> {
     }
 
     fn step(&mut self, spans: &mut [Span], draws: &[Draw]) -> Result<Vec<Sampled>, StepError> {
-        let mut shared = HashMap::new();
-        let staged: Result<Vec<_>, _> =
-            spans.iter().map(|span| self.stage(span, &mut shared)).collect();
-        let mut staged = staged.map_err(|PoolFull| StepError::OutOfMemory)?;
-        let mut on_host = Vec::new();
-        for (&Span { tokens, start, wants_logits, .. }, (sealed, open)) in
-            spans.iter().zip(&mut staged)
-        {
-            on_host.push(Span { tokens, start, sealed, open, addresses: Vec::new(), wants_logits });
-        }
-        let sampled = self.runner.step(&mut on_host, draws)?;
-        for (span, (sealed, open)) in spans.iter().zip(&staged) {
-            for (&address, block) in span.addresses[sealed.len()..].iter().zip(open) {
-                self.device.write(address, block);
-            }
-        }
-        Ok(sampled)
+        let spans: Vec<_> = spans.iter().collect();
+        self.on_host(&spans, |runner, mut spans| runner.step(&mut spans, draws))
+    }
+
+    fn carry(&mut self, carry: &mut Carry) -> Result<(), StepError> {
+        let &mut Carry { from, distance, .. } = carry;
+        self.on_host(&[&carry.source, &carry.target], |runner, mut spans| {
+            let (target, source) = (spans.remove(1), spans.remove(0));
+            runner.carry(&mut Carry { source, from, distance, target })
+        })
     }
 }

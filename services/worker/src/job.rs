@@ -35,6 +35,7 @@ impl Job {
             stop_tokens: job.stop_tokens.clone(),
             continuing: job.continuing,
             idle: job.idle,
+            splice: job.splice.as_ref().map(v1::Splice::read).transpose()?,
             generated_tokens: job.generated_tokens as usize,
             grammar: None,
         };
@@ -95,7 +96,14 @@ pub fn usage(usage: Usage, peer_tokens: usize) -> v1::PromptUsage {
         .map(|(tier, tokens)| v1::TierTokens { tier: tier.into(), tokens: tokens as u32 });
     let prompt_tokens = usage.prompt_tokens as u32;
     let cached_by_tier = by_tier.collect();
-    v1::PromptUsage { prompt_tokens, cached_tokens, cached_by_tier, ..Default::default() }
+    let carried_tokens = usage.carried_tokens as u32;
+    v1::PromptUsage {
+        prompt_tokens,
+        cached_tokens,
+        cached_by_tier,
+        carried_tokens,
+        ..Default::default()
+    }
 }
 
 pub fn token(sampled: Sampled) -> v1::SampledToken {

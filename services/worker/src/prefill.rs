@@ -62,6 +62,11 @@ impl Prefiller {
             }
             _ => 0,
         };
+        if let Some(splice) = job.request.splice.clone() {
+            let engine = self.engine.clone();
+            // What does not come up from the lower tiers is computed.
+            let _ = tokio::task::spawn_blocking(move || engine.prefetch(splice.source())).await;
+        }
         Ok(Submitted { peer_tokens, ..self.submit(job, stage)? })
     }
 

@@ -28,6 +28,7 @@ pub fn request(engine: &Engine, tokens: usize, epoch: u64) -> Request {
         ids: [].into(),
         continuing: false,
         idle: false,
+        splice: None,
         generated_tokens: 0,
         grammar: None,
     }

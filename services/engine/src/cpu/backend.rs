@@ -5,11 +5,13 @@ use candle_core::{DType, Device, Result, Tensor};
 use super::{
     InstructionSet, KvLayout, Norm, Panels,
     arena::Arena,
+    carry,
     kv_layout::{DTYPE_NAME, LAYOUT_NAME},
     ops::Attention,
+    simd::with_simd,
 };
 use crate::{
-    batch::{Queries, Span},
+    batch::{Carry, Queries, Span},
     checkpoint::{Checkpoint, LoadError},
     model::{Computer, Packer, Parts, Pass, Profile, Transformer},
     rope::{Rope, Rotations},
@@ -89,6 +91,12 @@ impl Computer for CpuModel {
         };
         self.transformer.forward(&mut pass)?;
         read(&pass.logits);
+        Ok(())
+    }
+
+    fn carry(&self, job: &mut Carry) -> Result<()> {
+        let turn = self.rope.back_by(job.distance);
+        with_simd!(self.instructions, |simd| carry::carry(simd, self.layout, &turn, job));
         Ok(())
     }
 }

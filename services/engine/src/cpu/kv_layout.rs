@@ -13,7 +13,7 @@
 use hearth_kvstore::BLOCK_TOKENS;
 
 use super::{
-    pairs::{LINE_PAIRS, Pair},
+    pairs::{LINE_PAIRS, Line, Pair},
     tile::MOST_COLUMNS,
 };
 use crate::checkpoint::Config;
@@ -53,6 +53,16 @@ pub struct PageMut<'a> {
     pub value_exponents: &'a mut [f32],
     pub value_reciprocals: &'a mut [f32],
     pub values: &'a mut [Pair],
+}
+
+impl PageMut<'_> {
+    #[inline(always)]
+    pub fn write_key(&mut self, slot: usize, scale: f32, key: &[Line]) {
+        self.key_scales[slot] = scale;
+        for (step, &pair) in self.keys.chunks_exact_mut(BLOCK_TOKENS).zip(key.as_flattened()) {
+            step[slot] = pair;
+        }
+    }
 }
 
 impl KvLayout {

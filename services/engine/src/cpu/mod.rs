@@ -6,6 +6,7 @@
 mod arena;
 mod attention;
 mod backend;
+mod carry;
 mod crew;
 mod kv_layout;
 mod math;

@@ -28,6 +28,7 @@ mirrors! {
         pages: Pages, qkv: Address, bias: Address, query_gains: Address, key_gains: Address,
         rotations: Address, rows: Address, head_size: u32, epsilon: f32,
     }
+    Carry { sources: Address, targets: Address, turn: Address, head_size: u32, pages: u32 }
     Task {
         query_row: u32, output_row: u32, tokens: u32, position: u32, first_block: u32,
         first_key: u32, end_key: u32, part: u32,

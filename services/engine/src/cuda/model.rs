@@ -5,16 +5,16 @@ use candle_core::Result;
 use parking_lot::Mutex;
 
 use super::{
-    card::{Buffer, Card},
-    check,
+    card::{Buffer, Card, Launch},
+    check, jobs,
     pass::CardPass,
-    plan::{Plan, Target},
+    plan::{self, Plan, Target},
     weights::Weights,
     workspace::{Extent, Workspace},
 };
 use crate::{
     admission::MOST_RUNNING,
-    batch::Span,
+    batch::{Carry, Span},
     checkpoint::{Checkpoint, LoadError},
     model::{Computer, Profile},
 };
@@ -23,6 +23,7 @@ use crate::{
 const LAYOUT_NAME: &str = "cuda-pages-2";
 const CHUNK_TOKENS: usize = 4096;
 const SHORT_STEP_TOKENS: usize = 512;
+const CARRY_THREADS: usize = 256;
 /// Room for this is taken at the start, before the HBM tier takes the rest.
 const LARGEST_STEP: Extent =
     Extent { rows: CHUNK_TOKENS + MOST_RUNNING, sampled_rows: MOST_RUNNING, plan_bytes: 16 << 20 };
@@ -75,6 +76,11 @@ impl Computer for CudaModel {
         let (stepper, card) = &mut *self.running.lock();
         stepper.step(&mut **card, spans).map(read)
     }
+
+    fn carry(&self, carry: &mut Carry) -> Result<()> {
+        let (stepper, card) = &mut *self.running.lock();
+        stepper.carry(&mut **card, carry)
+    }
 }
 
 impl Stepper {
@@ -104,6 +110,38 @@ impl Stepper {
         let logits =
             card.finish(&self.buffer, offset, sampled_rows * self.weights.config.vocabulary);
         queued.and(logits)
+    }
+
+    /// Writes the target's KV from the source's.
+    pub fn carry(&mut self, card: &mut dyn Card, carry: &Carry) -> Result<()> {
+        let (tokens, addresses) = (carry.target.tokens, carry.source.addresses.clone());
+        let source = Span { tokens, start: carry.from, addresses, ..Span::default() };
+        let turn = self.weights.config.rope().back_by(carry.distance);
+        let turn: Vec<_> = turn.cosines.into_iter().zip(turn.sines).map(<[f32; 2]>::from).collect();
+        let mut bytes = Vec::new();
+        let arrays = [
+            plan::append(&mut bytes, &Vec::from_iter(plan::rows_of(&source)?)),
+            plan::append(&mut bytes, &Vec::from_iter(plan::rows_of(&carry.target)?)),
+            plan::append(&mut bytes, &turn),
+        ];
+        self.reserve(card, Extent { rows: 0, sampled_rows: 0, plan_bytes: bytes.len() })?;
+        card.upload(&bytes, &self.buffer, 0)?;
+
+        let [sources, targets, turn] =
+            arrays.map(|array| self.buffer.address + array.offset as u64);
+        let config = &self.weights.config;
+        let (head_size, pages) =
+            (config.head_size as u32, (2 * config.layers * config.kv_heads) as u32);
+        let job = jobs::Carry { sources, targets, turn, head_size, pages };
+        let launch = Launch {
+            kernel: "carry",
+            grid: [tokens.len(), 1],
+            threads: CARRY_THREADS,
+            shared_bytes: 0,
+        };
+        // SAFETY: the rows name blocks that the two spans hold, and the card is waited for below.
+        let queued = unsafe { card.launch(&launch, bytemuck::bytes_of(&job)) };
+        queued.and(card.finish(&self.buffer, 0, 0).map(drop))
     }
 
     /// After a failure the old buffer stays, so that smaller steps can go on.

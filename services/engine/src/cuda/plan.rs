@@ -69,22 +69,12 @@ impl Plan {
     pub fn new(spans: &[Span], config: &Config, target: Target) -> Result<Self> {
         let (mut tokens, mut rows, mut blocks) = (Vec::new(), Vec::new(), Vec::new());
         for span in spans {
-            let end = span.positions().end;
-            if span.tokens.is_empty() || span.addresses.len() < end.div_ceil(BLOCK_TOKENS) {
-                bail!("a span is empty, or its blocks are not on the GPU")
-            }
+            rows.extend(rows_of(span)?);
             if span.tokens.iter().any(|&token| token as usize >= config.vocabulary) {
                 bail!("a token is outside the vocabulary")
             }
             tokens.extend_from_slice(span.tokens);
             blocks.extend_from_slice(&span.addresses);
-            rows.extend(span.positions().map(|position| {
-                let block_start = position - position % BLOCK_TOKENS;
-                let ends_in_new_block = position + 1 == end && block_start >= span.start;
-                let blanks = if ends_in_new_block { block_start + BLOCK_TOKENS - end } else { 0 };
-                let block = span.addresses[position / BLOCK_TOKENS];
-                Row { block, position: position as u32, blanks: blanks as u32 }
-            }));
         }
 
         let mut bytes = Vec::new();
@@ -116,7 +106,22 @@ impl Plan {
     }
 }
 
-fn append(bytes: &mut Vec<u8>, items: &[impl Pod]) -> Array {
+/// Where each of a span's tokens is stored.
+pub fn rows_of(span: &Span) -> Result<impl Iterator<Item = Row>> {
+    let end = span.positions().end;
+    if span.tokens.is_empty() || span.addresses.len() < end.div_ceil(BLOCK_TOKENS) {
+        bail!("a span is empty, or its blocks are not on the GPU")
+    }
+    Ok(span.positions().map(move |position| {
+        let block_start = position - position % BLOCK_TOKENS;
+        let ends_in_new_block = position + 1 == end && block_start >= span.start;
+        let blanks = if ends_in_new_block { block_start + BLOCK_TOKENS - end } else { 0 };
+        let block = span.addresses[position / BLOCK_TOKENS];
+        Row { block, position: position as u32, blanks: blanks as u32 }
+    }))
+}
+
+pub fn append(bytes: &mut Vec<u8>, items: &[impl Pod]) -> Array {
     bytes.resize(bytes.len().next_multiple_of(16), 0);
     let offset = bytes.len();
     bytes.extend_from_slice(bytemuck::cast_slice(items));

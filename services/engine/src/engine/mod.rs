@@ -181,6 +181,10 @@ impl Engine {
             return Err(Refusal::Invalid("the prompt is empty".to_owned()));
         };
         self.check_token(highest)?;
+        if request.splice.as_ref().is_some_and(|it| request.scope.edits.last() != Some(&it.edit()))
+        {
+            return Err(Refusal::Invalid("the prompt is not keyed through its edit".to_owned()));
+        }
         let room = if self.hbm.is_some() { "the worker's --hbm" } else { "the worker's --dram" };
         let (limit, bound) =
             (self.shared.spec.window_tokens, "the model's window").min((self.room_tokens(), room));

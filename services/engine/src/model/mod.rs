@@ -13,7 +13,7 @@ pub use self::{
     transformer::{Packer, Parts, Pass, Transformer},
 };
 use crate::{
-    batch::Span,
+    batch::{Carry, Span},
     checkpoint::{Checkpoint, Config, LoadError},
     cpu::{CpuModel, InstructionSet},
 };
@@ -34,6 +34,9 @@ pub trait Computer: Send + Sync {
     /// Writes the KV of every span, and lends `read` a row of logits for each one that wants it.
     /// It returns once the device has finished, whatever the outcome.
     fn forward(&self, spans: &mut [Span], read: &mut dyn FnMut(&[f32])) -> candle_core::Result<()>;
+
+    /// Writes the target's KV from the source's. It too returns once the device has finished.
+    fn carry(&self, carry: &mut Carry) -> candle_core::Result<()>;
 }
 
 /// What the rest of the engine must know of a back end.
@@ -136,6 +139,10 @@ impl Model {
         let mut output = Output::default();
         self.computer.forward(spans, &mut |logits| output = read(logits))?;
         Ok(output)
+    }
+
+    pub(crate) fn carry(&self, carry: &mut Carry) -> candle_core::Result<()> {
+        self.computer.carry(carry)
     }
 }
 

@@ -3,7 +3,7 @@
 //! The first `computed` tokens have KV: whole blocks of them in `sealed`, which are published and
 //! immutable, and the rest in `open` or, until that exists, in `tail`. The last token never has.
 
-use hearth_kvstore::{BLOCK_TOKENS, BlockKey, Chain, PoolFull, Token};
+use hearth_kvstore::{BLOCK_TOKENS, BlockKey, Chain, PoolFull, Tier, Token};
 
 use super::Sequence;
 use crate::{
@@ -123,14 +123,19 @@ impl<S: Store> Active<S> {
         (span, draw)
     }
 
-    /// Records a step over `count` tokens, and returns the sequence if it goes on.
-    pub fn advance(mut self, store: &S, count: usize, sampled: Option<Sampled>) -> Option<Self> {
+    /// Records that `count` more tokens have KV, from `tier` unless they were computed.
+    pub(super) fn pass(&mut self, count: usize, tier: Option<Tier>) {
         self.computed += count;
-        self.sequence.reach(self.computed, None);
+        self.sequence.reach(self.computed, tier);
         while self.sealed.len() < self.computed / BLOCK_TOKENS {
             let key = self.pass_block();
             self.sealed.push(S::seal(self.open.remove(0), key));
         }
+    }
+
+    /// Records a step over `count` tokens, and returns the sequence if it goes on.
+    pub fn advance(mut self, store: &S, count: usize, sampled: Option<Sampled>) -> Option<Self> {
+        self.pass(count, None);
         if self.pending() > 0 {
             self.settle();
             return Some(self);

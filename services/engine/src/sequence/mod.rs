@@ -4,10 +4,11 @@
 //! preempted. Admission makes it [`Active`].
 
 mod active;
+mod splicing;
 
 use std::sync::Arc;
 
-use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Tier, Token};
+use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Splice, Tier, Token};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 pub use self::active::Active;
@@ -33,6 +34,8 @@ pub struct Sequence {
     origin: Chain,
     /// Of some leading whole blocks.
     ids: Arc<[BlockId]>,
+    /// Until its source is found missing.
+    splice: Option<Splice>,
     /// Has room for every event, so a slow reader never holds up the batch.
     events: Sender<Event>,
     /// Taken when it has been reported.
@@ -68,6 +71,7 @@ impl Sequence {
             last_length: prompt_tokens + request.max_tokens,
             origin: Chain::new(root, request.scope),
             ids: request.ids,
+            splice: request.splice,
             events,
             usage: Some(Usage { prompt_tokens, ..Usage::default() }),
             progress: matches!(stage, Stage::Prefill).then_some(0),

@@ -10,6 +10,7 @@ mod words;
 use std::{
     collections::HashMap,
     fs,
+    ops::Range,
     path::Path,
     thread,
     time::{Duration, Instant},
@@ -21,7 +22,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed as hash};
 pub use self::config::SimConfig;
 use self::manner::Manner;
 use crate::{
-    batch::Span,
+    batch::{Carry, Span},
     checkpoint::{Config, LoadError},
     load::{StepCost, Work},
     runner::{Draw, Runner, Spec, StepError},
@@ -78,11 +79,14 @@ impl Sim {
         Ok(Self { spec, cost, token_bytes, words, manner, read: HashMap::new() })
     }
 
+    /// The block that holds a token's KV, and where.
+    fn place(&self, position: usize) -> (usize, Range<usize>) {
+        let offset = position % BLOCK_TOKENS * self.token_bytes;
+        (position / BLOCK_TOKENS, offset..offset + self.token_bytes)
+    }
+
     fn write(&self, span: &mut Span) {
-        let place = |position: usize| {
-            let offset = position % BLOCK_TOKENS * self.token_bytes;
-            (position / BLOCK_TOKENS, offset..offset + self.token_bytes)
-        };
+        let place = |position| self.place(position);
         let mut state = span.start.checked_sub(1).map(place).map_or(0, |(block, bytes)| {
             span.block(block)[bytes].first_chunk().copied().map_or(0, u64::from_le_bytes)
         });
@@ -159,5 +163,15 @@ impl Runner for Sim {
         let seconds = self.cost.seconds(Work::step(spans.iter().map(Span::positions)));
         thread::sleep(Duration::from_secs_f64(seconds).saturating_sub(started.elapsed()));
         Ok(sampled)
+    }
+
+    /// Carried KV still stands for its old prefix, so the reply is not that of the shortened prompt.
+    fn carry(&mut self, Carry { source, from, target, .. }: &mut Carry) -> Result<(), StepError> {
+        for (origin, position) in (*from..).zip(target.positions()) {
+            let ((old_block, old), (block, bytes)) = (self.place(origin), self.place(position));
+            let block = &mut target.open[block - target.sealed.len()];
+            block[bytes].copy_from_slice(&source.block(old_block)[old]);
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Tests of the whole engine, on tiny checkpoints with seeded random weights.
 
 mod checkpoints;
+mod edits;
 mod invariance;
 mod loading;
 mod oracle;

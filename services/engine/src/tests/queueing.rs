@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Engine, Event, Request, Sampled, Spec, Stage, StepError,
     admission::{Admission, HEAD_START, Lane},
-    batch::Span,
+    batch::{Carry, Span},
     load::{Census, StepCost},
     runner::{Draw, Runner},
     sequence::Sequence,
@@ -49,6 +49,10 @@ impl Runner for Gated {
         let _ = self.steps.send(spans.iter().map(|span| span.tokens.len()).collect());
         let sampled = self.sim.step(spans, draws);
         self.verdicts.recv().unwrap_or(Ok(())).and(sampled)
+    }
+
+    fn carry(&mut self, carry: &mut Carry) -> Result<(), StepError> {
+        self.sim.carry(carry)
     }
 }
 

@@ -25,6 +25,7 @@ pub fn request(prompt: &[Token], max_tokens: usize) -> Request {
         ids: [].into(),
         continuing: false,
         idle: false,
+        splice: None,
         generated_tokens: 0,
         grammar: None,
     }

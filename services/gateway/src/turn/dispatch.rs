@@ -294,6 +294,7 @@ impl Dispatch {
             grammar: self.work.grammar.as_deref().unwrap_or_default().to_owned(),
             generated_tokens: self.generated,
             idle,
+            splice: None,
         };
         Ok((decode_address, v1::DecodeRequest { job: Some(job), prefill_address }))
     }

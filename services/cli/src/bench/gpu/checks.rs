@@ -5,7 +5,7 @@
 
 use anyhow::{Context, ensure};
 use hearth_engine::{Engine, Model, Request, Sampled, Stage};
-use hearth_kvstore::{BLOCK_TOKENS, Tier};
+use hearth_kvstore::{BLOCK_TOKENS, Chain, Splice, Stretch, Tier};
 
 use super::rig::{self, Tiers, ask};
 use crate::bench::stopwatch::request;
@@ -19,17 +19,19 @@ const REFERENCE_TOKENS: usize = 200;
 const PREFIX_TOKENS: usize = 20 * BLOCK_TOKENS + 11;
 const PROMPT_TOKENS: usize = PREFIX_TOKENS + 51;
 const REPLY_TOKENS: usize = 4;
+const EDITED: Stretch = Stretch { from: 300, to: 45, tokens: 370 };
 const TIERS: Tiers = Tiers { hbm_blocks: Some(64), dram_blocks: 64, nvme_dir: None };
 
 /// Returns the largest difference of a log-probability.
 type Check = fn(&Subject) -> anyhow::Result<f32>;
 
-pub const CHECKS: [(&str, Check); 5] = [
+pub const CHECKS: [(&str, Check); 6] = [
     ("GPU against CPU", Subject::against_cpu),
     ("cached in HBM against recomputed", |subject| subject.cached_in(Tier::Hbm)),
     ("cached in DRAM against recomputed", |subject| subject.cached_in(Tier::Dram)),
     ("cached on NVMe against recomputed", |subject| subject.cached_in(Tier::Nvme)),
     ("disaggregated against local", Subject::disaggregated),
+    ("edited on the GPU against the CPU", Subject::edited),
 ];
 
 /// A model under test, and the same one on the CPU.
@@ -64,6 +66,13 @@ impl Subject {
         difference(&reply.tokens, &engine)
     }
 
+    fn edited(&self) -> anyhow::Result<f32> {
+        let on_cpu = Engine::start(self.on_cpu.clone(), rig::open_pool(&self.on_cpu, &TIERS)?)?;
+        let expected = after_an_edit(&on_cpu, REFERENCE_TOKENS)?;
+        let sampled = after_an_edit(&rig::start(&self.model, &TIERS)?, COMPARED_TOKENS)?;
+        largest_gap(&sampled, &expected)
+    }
+
     fn disaggregated(&self) -> anyhow::Result<f32> {
         self.handed_over(<[u8]>::copy_from_slice)
     }
@@ -95,6 +104,30 @@ fn turn(engine: &Engine) -> Request {
     turn
 }
 
+/// The next token once most of the start of [`turn`] has been deleted from the cache.
+fn after_an_edit(engine: &Engine, listed_tokens: usize) -> anyhow::Result<Sampled> {
+    let mut turn = Request { max_tokens: 1, ..turn(engine) };
+    ask(engine, turn.clone(), Stage::Whole)?;
+    let source = Chain::new(engine.key_root(), turn.scope.clone()).block_ids(&turn.prompt);
+    turn.prompt.drain(EDITED.to..EDITED.from);
+    turn.splice = Splice::new(source.into(), vec![EDITED]);
+    turn.scope.record(turn.splice.as_ref().context("there is nothing to carry")?.edit());
+    turn.sampling.top_logprobs = Some(listed_tokens);
+    let mut reply = ask(engine, turn, Stage::Whole)?;
+    ensure!(reply.usage.carried_tokens == EDITED.tokens, "the edit was not made");
+    reply.tokens.pop().context("the edited prompt gave no token")
+}
+
+fn largest_gap(sampled: &Sampled, expected: &Sampled) -> anyhow::Result<f32> {
+    ensure!(sampled.top.len() == COMPARED_TOKENS, "a token came without its alternatives");
+    let gaps = sampled.top.iter().map(|&(token, logprob)| {
+        let same = expected.top.iter().find(|&&(other, _)| other == token);
+        let gap = same.map(|&(_, expected)| (logprob - expected).abs());
+        gap.filter(|gap| !gap.is_nan()).unwrap_or(f32::INFINITY)
+    });
+    Ok(gaps.fold(0.0, f32::max))
+}
+
 /// Compares the reply to [`turn`] with what `reference` computes from nothing.
 fn difference(reply: &[Sampled], reference: &Engine) -> anyhow::Result<f32> {
     ensure!(reply.len() == REPLY_TOKENS, "the reply has {} tokens", reply.len());
@@ -104,13 +137,8 @@ fn difference(reply: &[Sampled], reference: &Engine) -> anyhow::Result<f32> {
     for sampled in reply {
         cold.scope.purge_epoch += 1;
         let expected = ask(reference, cold.clone(), Stage::Whole)?.tokens.pop();
-        let expected = expected.context("the reference gave no token")?.top;
-        ensure!(sampled.top.len() == COMPARED_TOKENS, "a token came without its alternatives");
-        for &(token, logprob) in &sampled.top {
-            let same = expected.iter().find(|&&(other, _)| other == token);
-            let gap = same.map(|&(_, expected)| (logprob - expected).abs());
-            largest = largest.max(gap.filter(|gap| !gap.is_nan()).unwrap_or(f32::INFINITY));
-        }
+        let expected = expected.context("the reference gave no token")?;
+        largest = largest.max(largest_gap(sampled, &expected)?);
         cold.prompt.push(sampled.token);
     }
     Ok(largest)

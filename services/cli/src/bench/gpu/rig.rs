@@ -9,7 +9,7 @@ use hearth_kvstore::{NvmeConfig, Pool, PoolConfig, Tier};
 /// Everything that one stage of a request sent.
 #[derive(Default)]
 pub struct Reply {
-    usage: Usage,
+    pub usage: Usage,
     pub tokens: Vec<Sampled>,
     pub lease: Lease,
 }

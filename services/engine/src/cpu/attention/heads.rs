@@ -45,13 +45,8 @@ impl Heads<'_> {
                         let mut page = self.layout.page_mut(block, self.layer, head);
                         for (slot, row) in (first_slot..).zip(rows.clone()) {
                             let key = self.layout.query_heads + head;
-                            page.key_scales[slot] =
-                                self.encode(simd, row, key, &mut values, lines.iter_mut());
-                            for (step, &pair) in
-                                page.keys.chunks_exact_mut(BLOCK_TOKENS).zip(lines.as_flattened())
-                            {
-                                step[slot] = pair;
-                            }
+                            let scale = self.encode(simd, row, key, &mut values, lines.iter_mut());
+                            page.write_key(slot, scale, &lines);
                             self.copy(row, key + self.layout.kv_heads, &mut values);
                             store_value(simd, &mut page, slot, &values);
                         }

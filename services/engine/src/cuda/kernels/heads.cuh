@@ -26,6 +26,10 @@ DEVICE uint32_t chunk_offset(uint32_t head_size, uint32_t token, uint32_t chunk)
   return swizzle * SWIZZLE_BYTES + token % 8 * LINE_BYTES + (chunk ^ token) % 8 * 16;
 }
 
+DEVICE bf16* chunk_of(char* pages, uint32_t head_size, uint32_t token, uint32_t chunk) {
+  return reinterpret_cast<bf16*>(pages + chunk_offset(head_size, token, chunk));
+}
+
 // The keys of one head in one block. Its values follow them.
 DEVICE char* page_of(const Pages& pages, char* block, uint32_t kv_head, uint32_t head_size) {
   const uint32_t head_bytes = 2 * BLOCK_TOKENS * head_size * sizeof(bf16);
@@ -39,6 +43,27 @@ struct Row {
   // nothing of the slot's last user.
   uint32_t blanks;
 };
+
+DEVICE void rotate(Octet& low, Octet& high, const float2* rotations) {
+#pragma unroll
+  for (int index = 0; index < 8; index++) {
+    const float x = low.at[index], y = high.at[index];
+    const float2 rotation = rotations[index];
+    low.at[index] = x * rotation.x - y * rotation.y;
+    high.at[index] = y * rotation.x + x * rotation.y;
+  }
+}
+
+// Writes a chunk of each half of a row's head into one of `pages`, and the blanks that follow.
+DEVICE void store_token(char* pages, uint32_t size, uint32_t page, const Row& row, uint32_t chunk,
+                        Octet low, Octet high) {
+  const uint32_t own_token = page * BLOCK_TOKENS + row.position % BLOCK_TOKENS;
+  for (uint32_t token = own_token; token <= own_token + row.blanks; token++) {
+    store(chunk_of(pages, size, token, chunk), low);
+    store(chunk_of(pages, size, token, chunk + size / 16), high);
+    low = high = Octet{};
+  }
+}
 
 struct Rotations {
   const Row* rows;
@@ -96,14 +121,7 @@ DEVICE void position_and_store(const Store& job) {
       scale(low, factor, load(gains + dimension));
       scale(high, factor, load(gains + half + dimension));
     }
-    const float2* rotations = job.rotations + uint64_t(row) * half + dimension;
-#pragma unroll
-    for (int index = 0; index < 8; index++) {
-      const float x = low.at[index], y = high.at[index];
-      const float2 rotation = rotations[index];
-      low.at[index] = x * rotation.x - y * rotation.y;
-      high.at[index] = y * rotation.x + x * rotation.y;
-    }
+    rotate(low, high, job.rotations + uint64_t(row) * half + dimension);
   }
 
   if (head < first_key) {
@@ -115,10 +133,5 @@ DEVICE void position_and_store(const Store& job) {
   const Row place = job.rows[row];
   const bool is_value = head >= first_value;
   char* page = page_of(job.pages, place.block, head - (is_value ? first_value : first_key), size);
-  const uint32_t own_token = is_value * BLOCK_TOKENS + place.position % BLOCK_TOKENS;
-  for (uint32_t token = own_token; token <= own_token + place.blanks; token++) {
-    store(reinterpret_cast<bf16*>(page + chunk_offset(size, token, dimension / 8)), low);
-    store(reinterpret_cast<bf16*>(page + chunk_offset(size, token, (half + dimension) / 8)), high);
-    low = high = Octet{};
-  }
+  store_token(page, size, is_value, place, dimension / 8, low, high);
 }

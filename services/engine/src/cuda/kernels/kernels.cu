@@ -9,6 +9,7 @@
   }
 #endif
 
+#include "carry.cuh"
 #include "merge.cuh"
 #include "rows.cuh"
 #include "warpgroups.cuh"
@@ -19,6 +20,7 @@ KERNEL(add_norm, AddNorm, 1024, add_and_normalise)
 KERNEL(gate, Gate, 256, gate_row)
 KERNEL(rotations, Rotations, 64, tabulate_rotations)
 KERNEL(store_heads, Store, 128, position_and_store)
+KERNEL(carry, Carry, 256, carry_token)
 KERNEL(merge, Merge, 128, merge_parts)
 
 KERNEL(attend_narrow_64, Attend, 32, attend_by_warps<WarpTile<64, 32, 1>, 3>)

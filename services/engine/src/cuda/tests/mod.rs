@@ -18,7 +18,11 @@ use super::{
     plan::Target,
     weights::place,
 };
-use crate::{Checkpoint, Model, StepError, batch::Span, model::Computer};
+use crate::{
+    Checkpoint, Model, StepError,
+    batch::{Carry, Span},
+    model::Computer,
+};
 
 const BOTH: [TensorCores; 2] = [TensorCores::Hopper, TensorCores::Ampere];
 
@@ -130,6 +134,28 @@ fn another_turns_tokens_past_the_end_of_a_sequence_change_nothing() {
         });
         assert_eq!(clean, dirty, "{cores:?}, {added} tokens");
     }
+}
+
+#[test]
+fn carried_kv_is_that_of_its_new_position() {
+    // With one layer, a token's KV depends on nothing else.
+    let mut config = config(4, 2, 128);
+    config["num_hidden_layers"] = 1.into();
+    let (mut card, checkpoint) = (Emulator::new(&BOTH), Checkpoint::seeded(config).unwrap());
+    let target = Target { cores: BOTH[1], multiprocessors: 1 };
+    let mut stepper = Stepper::new(&checkpoint, &mut card, target).unwrap();
+    let bytes = stepper.weights.block_bytes();
+    let slab = place(&mut card, &vec![0xff; 7 * bytes]).unwrap();
+    let [whole, carried, computed] = [0..3, 3..5, 5..7]
+        .map(|slots| Vec::from_iter(slots.map(|slot| slab.address + (slot * bytes) as u64)));
+
+    let tokens: Vec<u32> = (0..90).collect();
+    stepper.step(&mut card, &[span(&tokens, 0, whole.clone())]).unwrap();
+    let (source, target) = (span(&[], 96, whole), span(&tokens[37..89], 0, carried.clone()));
+    stepper.carry(&mut card, &Carry { source, from: 37, distance: 37, target }).unwrap();
+    let got = stepper.step(&mut card, &[span(&[89], 52, carried)]).unwrap().to_vec();
+    let expected = stepper.step(&mut card, &[span(&tokens[37..], 0, computed)]).unwrap();
+    assert!(got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.1), "{got:?} {expected:?}");
 }
 
 #[test]

@@ -24,6 +24,7 @@ fn ask(engine: &Engine, prompt: &[u32], max_tokens: usize) -> (Usage, Vec<Sample
         ids: [].into(),
         continuing: false,
         idle: false,
+        splice: None,
         generated_tokens: 0,
         grammar: None,
     };
