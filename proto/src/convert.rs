@@ -83,15 +83,6 @@ impl From<TierUsage> for v1::TierUsage {
     }
 }
 
-impl TryFrom<v1::TierUsage> for TierUsage {
-    type Error = Malformed;
-
-    fn try_from(usage: v1::TierUsage) -> Result<Self, Malformed> {
-        let v1::TierUsage { tier, capacity_bytes, used_bytes, pinned_bytes, .. } = usage;
-        Ok(Self { tier: decode_tier(tier)?, capacity_bytes, used_bytes, pinned_bytes })
-    }
-}
-
 impl v1::Prompt {
     /// A prompt with the ids of its whole blocks.
     pub fn new(root: KeyRoot, scope: &Scope, tokens: Vec<Token>) -> Self {
@@ -140,14 +131,6 @@ mod tests {
     use hearth_kvstore::ModelIdentity;
 
     use super::*;
-
-    #[test]
-    fn usage_survives_the_wire() {
-        for tier in [Tier::Hbm, Tier::Dram, Tier::Nvme] {
-            let usage = TierUsage { tier, capacity_bytes: 3, used_bytes: 2, pinned_bytes: 1 };
-            assert_eq!(v1::TierUsage::from(usage).try_into(), Ok(usage));
-        }
-    }
 
     #[test]
     fn malformed_fields_are_refused() {

@@ -6,11 +6,13 @@ mod convert;
 mod edits;
 mod hints;
 mod passages;
+mod report;
 mod sampling;
 
 pub use block_feed::{BlockFeed, HEARTBEAT, fingerprint};
 pub use convert::{Malformed, decode_ids, decode_tier, encode_ids};
 pub use passages::{Passages, Restored, abridge, abridged};
+pub use report::{Row, sum_rows};
 
 /// Messages, clients and servers generated from `proto/hearth/v1`.
 #[allow(missing_docs, clippy::all)]

@@ -19,6 +19,7 @@ mod hand_off;
 mod http;
 mod invariance;
 mod membership;
+mod operator;
 mod outages;
 mod processes;
 mod replicas;

@@ -210,6 +210,8 @@ pub fn hearth(arguments: &[&str]) -> Command {
     {
         command.env_remove(name);
     }
+    // On a busy machine a worker may take longer to report than an operator would wait.
+    command.env("HEARTH_WAIT", "60s");
     command.args(arguments).kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command

@@ -7,12 +7,12 @@ mod config_file;
 mod demo;
 mod explain;
 mod model;
+mod operator;
 mod output;
-mod pool;
 mod roles;
-mod sessions;
 mod simulate;
 mod size;
+mod table;
 mod text_file;
 
 use std::io;
@@ -52,10 +52,8 @@ enum Command {
     Store(Observed<store::Args>),
     /// Talk to a running server, one message a line
     Chat(chat::Args),
-    /// Show the size and use of each tier of the KV pool
-    Pool(pool::Args),
-    /// List the gRPC sessions
-    Sessions(sessions::Args),
+    #[command(flatten)]
+    Operator(operator::Command),
     /// Show how the cache served each turn of a session, and why it missed
     Explain(explain::Args),
     /// Start a throw-away server and play a short agent session on it
@@ -117,9 +115,8 @@ fn run() -> anyhow::Result<ExitCode> {
             Command::Worker(role) => serve(worker::start(role.args, credentials)).await,
             Command::Store(role) => serve(store::start(role.args, credentials)).await,
             Command::Chat(args) => chat::run(args).await,
-            Command::Pool(args) => pool::run(args).await,
+            Command::Operator(command) => operator::run(command).await,
             Command::Explain(args) => explain::run(args).await,
-            Command::Sessions(args) => sessions::run(args).await,
             Command::Demo(args) => demo::run(args).await,
             Command::Bench(command) => bench::run(command).await,
             Command::Simulate(simulation) => simulate::run(simulation).await,

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use crate::table::Table;
+
 /// `text` with its control characters written out, except line feeds and tabs.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -51,17 +53,10 @@ pub fn round(value: f64, decimals: i32) -> f64 {
 
 /// Lines of columns: the first aligned left, for names, and the others right, for numbers.
 pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
-    let widths: [usize; COLUMNS] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let mut table = String::new();
-    for row in rows {
-        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
-            table +=
-                &if column == 0 { format!("{cell:<width$}") } else { format!("  {cell:>width$}") };
-        }
-        table.push('\n');
-    }
-    table
+    let Some((header, rows)) = rows.split_first() else { return String::new() };
+    let mut table = Table::new(1, header);
+    rows.iter().for_each(|row| table.push(row));
+    table.text()
 }
 
 #[cfg(test)]

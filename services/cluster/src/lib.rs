@@ -3,6 +3,7 @@
 mod etcd;
 mod membership;
 mod peers;
+mod purges;
 mod reload;
 mod secret;
 mod serve;
@@ -14,6 +15,7 @@ mod tls;
 pub use etcd::{BadEndpoint, Enrolment, Etcd, Registration, Replica, Replicas};
 pub use membership::{ClusterView, Member, Membership, Role, ServedModel};
 pub use peers::{PeerChannel, Peers};
+pub use purges::{Purge, Purges};
 pub use reload::Reloader;
 pub use secret::{ClusterSecret, WeakSecret};
 pub use serve::{Listener, ServeError, serve_grpc, serve_http};

@@ -16,7 +16,7 @@ pub struct TenantName(String);
 /// The owner of a key. Of a caller who shows both kinds, the operator's counts.
 pub enum Identity {
     Operator,
-    Tenant(#[allow(dead_code)] TenantName),
+    Tenant(TenantName),
 }
 
 impl TenantName {

@@ -4,6 +4,7 @@
 //! `turn`; gRPC turns reach it through `session`, which keeps each conversation in `store`.
 //! `compaction` keeps a conversation inside the window, and `homes` finds the gateway that has a session.
 //! `cache` remembers recent turns and explains their misses, and `routing` finds each a worker.
+//! `operator` watches and steers the workers.
 
 mod auth;
 mod blocking;
@@ -15,24 +16,37 @@ mod homes;
 mod http;
 mod lifecycle;
 mod metrics;
+mod operator;
 mod routing;
 mod session;
 mod store;
 mod turn;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
-use hearth_cluster::{ClusterView, Peers, Replicas, Tenants};
+use hearth_cluster::{ClusterView, Peers, Purges, Replicas, Tenants};
 use hearth_context::{
     RenderError, Renderer,
     topology::{GlobalPrefix, GlobalPrefixes},
 };
 use serde::Deserialize;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
 use crate::{
-    auth::Refusals, grpc::Port, homes::Homes, metrics::Metrics, routing::Router, session::Sessions,
-    store::Store, turn::Pipeline,
+    auth::Refusals,
+    grpc::Port,
+    homes::Homes,
+    http::ResponseStore,
+    metrics::Metrics,
+    operator::{Nodes, Purger},
+    routing::Router,
+    session::Sessions,
+    store::Store,
+    turn::Pipeline,
 };
 pub use crate::{cache::Prices, compaction::Policies};
 
@@ -50,6 +64,8 @@ pub struct Config {
     pub view: ClusterView,
     /// Connections to them.
     pub peers: Peers,
+    /// The cluster's purges. The gateway adds those that it has on disk.
+    pub purges: Purges,
     /// The operator's part of the cache contract.
     pub cache: CacheConfig,
 }
@@ -73,6 +89,9 @@ pub enum OpenError {
     /// The session store in this folder.
     #[error("cannot open the sessions in {}", .0.display())]
     Sessions(PathBuf, #[source] store::StoreError),
+    /// The list of purges in this folder.
+    #[error("cannot read purges.json in {}", .0.display())]
+    Purges(PathBuf, #[source] std::io::Error),
     /// The model's template refused a registered prefix.
     #[error("cannot render a [[global_prefix]]")]
     GlobalPrefix(#[source] RenderError),
@@ -88,6 +107,11 @@ pub struct Gateway {
     metrics: Arc<Metrics>,
     pipeline: Arc<Pipeline>,
     sessions: Arc<Sessions>,
+    responses: Arc<ResponseStore>,
+    nodes: Nodes,
+    purger: Arc<Purger>,
+    more_metrics: Arc<OnceLock<Box<dyn Fn() -> String + Send + Sync>>>,
+    _quotas: Arc<AbortOnDropHandle<()>>,
 }
 
 impl Gateway {
@@ -103,15 +127,37 @@ impl Gateway {
         let router = Arc::new(Router::new(model, view, config.peers.clone(), Arc::clone(&metrics)));
         let pipeline =
             Arc::new(Pipeline::new(&config, prefixes, Arc::clone(&router), Arc::clone(&metrics)));
+        let sessions = Sessions::start(store, Arc::clone(&pipeline), config.renderer);
+        let responses = Arc::new(ResponseStore::new(pipeline.purges.clone()));
+        let dir = config.sessions_dir;
+        let purger = Purger::start(&dir, config.purges, &sessions, &pipeline, &responses)
+            .map_err(|source| OpenError::Purges(dir, source))?;
+        let nodes =
+            Nodes { view: config.view, peers: config.peers, tenants: config.tenants.clone() };
         Ok(Self {
             model: config.model.into(),
             tenants: config.tenants,
             refusals: Arc::default(),
-            sessions: Sessions::start(store, Arc::clone(&pipeline), config.renderer),
+            more_metrics: Arc::default(),
+            _quotas: Arc::new(AbortOnDropHandle::new(tokio::spawn(nodes.clone().keep_quotas()))),
+            responses,
+            nodes,
+            purger,
+            sessions,
             router,
             metrics,
             pipeline,
         })
+    }
+
+    /// Waits until it has carried out the purges that came while it was down.
+    pub async fn catch_up(&self) {
+        self.purger.caught_up().await;
+    }
+
+    /// Adds to its metrics those of other roles in this process. Only the first call counts.
+    pub fn add_metrics(&self, encode: impl Fn() -> String + Send + Sync + 'static) {
+        self.more_metrics.get_or_init(|| Box::new(encode));
     }
 
     /// Refuses new turns, and waits until the running ones have ended and are stored.

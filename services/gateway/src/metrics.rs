@@ -1,6 +1,7 @@
-//! What the gateway reports to Prometheus. Labels come from fixed sets, never from a client.
+//! What the gateway reports to Prometheus. Labels come from fixed sets or from the config, never
+//! from a client.
 
-use std::fmt;
+use std::{fmt, time::Instant};
 
 use hearth_proto::v1;
 use prometheus_client::{
@@ -14,13 +15,19 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{error::Error, turn::Start};
+use crate::{auth::TenantName, error::Error, operator::PoolMetrics, turn::Start};
 
 type Label = [(&'static str, String); 1];
 
 #[derive(Debug)]
 pub struct Metrics {
     registry: Registry,
+    /// The families that name tenants.
+    by_tenant: Registry,
+    tenant_prompt_tokens: Family<Label, Counter>,
+    tenant_cached_tokens: Family<Label, Counter>,
+    running_turns: Gauge,
+    inter_token_seconds: Histogram,
     turns: Family<Label, Counter>,
     prompt_tokens: Counter,
     cached_tokens: Family<Label, Counter>,
@@ -40,6 +47,12 @@ impl Metrics {
     pub fn new() -> Self {
         let mut metrics = Self {
             registry: Registry::with_prefix("hearth"),
+            by_tenant: Registry::with_prefix("hearth_tenant"),
+            tenant_prompt_tokens: Family::default(),
+            tenant_cached_tokens: Family::default(),
+            running_turns: Gauge::default(),
+            // From 1 ms to 4 s.
+            inter_token_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 13)),
             turns: Family::default(),
             prompt_tokens: Counter::default(),
             cached_tokens: Family::default(),
@@ -105,7 +118,35 @@ impl Metrics {
             "Tokens computed for summaries and prewarming, by kind",
             metrics.compaction_tokens.clone(),
         );
+        registry.register("running_turns", "Turns in progress", metrics.running_turns.clone());
+        registry.register(
+            "inter_token_seconds",
+            "Each reply's mean time between tokens",
+            metrics.inter_token_seconds.clone(),
+        );
+        let registry = &mut metrics.by_tenant;
+        registry.register("prompt_tokens", "Prompt tokens", metrics.tenant_prompt_tokens.clone());
+        registry.register(
+            "cached_tokens",
+            "Those not computed",
+            metrics.tenant_cached_tokens.clone(),
+        );
+        metrics.start_at_zero();
         metrics
+    }
+
+    /// Prometheus misses the increase with which a series first appears.
+    fn start_at_zero(&self) {
+        let series: [(_, _, &[&str]); 3] = [
+            (&self.turns, "outcome", &["stop", "length", "cancelled", "rejected", "failed"]),
+            (&self.cached_tokens, "tier", &["hbm", "dram", "nvme", "peer"]),
+            (&self.placements, "by", &["scheduler", "gateway"]),
+        ];
+        for (family, label, values) in series {
+            for value in values {
+                family.get_or_create(&[(label, (*value).to_owned())]).inc_by(0);
+            }
+        }
     }
 
     pub fn count_placement(&self, by: &'static str) {
@@ -134,7 +175,10 @@ impl Metrics {
         self.failovers.inc();
     }
 
-    pub fn count_prompt(&self, Start { usage, diagnosis }: &Start) {
+    pub fn count_prompt(&self, tenant: &TenantName, Start { usage, diagnosis }: &Start) {
+        let tenant = [("tenant", tenant.as_str().to_owned())];
+        self.tenant_prompt_tokens.get_or_create(&tenant).inc_by(usage.prompt_tokens.into());
+        self.tenant_cached_tokens.get_or_create(&tenant).inc_by(usage.cached_tokens.into());
         self.prompt_tokens.inc_by(usage.prompt_tokens.into());
         for served in &usage.cached_by_tier {
             let tier = tier_label(served.tier());
@@ -151,10 +195,14 @@ impl Metrics {
     }
 
     /// Counts what was generated, however the turn ended.
-    pub fn count_reply(&self, output_tokens: u32, ttft_ms: f64) {
+    pub fn count_reply(&self, output_tokens: u32, ttft_ms: f64, received: Instant) {
         if output_tokens > 0 {
             self.output_tokens.inc_by(output_tokens.into());
             self.ttft_seconds.observe(ttft_ms / 1e3);
+        }
+        if output_tokens > 1 {
+            let writing_seconds = received.elapsed().as_secs_f64() - ttft_ms / 1e3;
+            self.inter_token_seconds.observe(writing_seconds / f64::from(output_tokens - 1));
         }
     }
 
@@ -178,22 +226,21 @@ impl Metrics {
     }
 
     /// Writes the counts so far, and `pool` as gauges, in Prometheus's text format.
-    pub fn encode(&self, pool: &[v1::TierUsage]) -> Result<String, fmt::Error> {
-        let mut gauges = Registry::with_prefix("hearth_pool");
-        let mut add = |name: &str, help: &str, bytes_of: fn(&v1::TierUsage) -> u64| {
-            let family = Family::<Label, Gauge>::default();
-            for usage in pool {
-                let bytes = i64::try_from(bytes_of(usage)).unwrap_or(i64::MAX);
-                family.get_or_create(&tier_label(usage.tier())).set(bytes);
-            }
-            gauges.register(name, help, family);
-        };
-        add("capacity_bytes", "The size of the pool", |usage| usage.capacity_bytes);
-        add("used_bytes", "Blocks that are cached or in use", |usage| usage.used_bytes);
-        add("pinned_bytes", "Blocks that cannot be evicted now", |usage| usage.pinned_bytes);
-
-        let mut text = String::new();
+    pub fn encode(
+        &self,
+        mut pool: v1::GetPoolResponse,
+        running_turns: usize,
+        names_tenants: bool,
+    ) -> Result<String, fmt::Error> {
+        self.running_turns.set(running_turns as i64);
+        let (mut gauges, mut text) = (Registry::with_prefix("hearth"), String::new());
         prometheus_text::encode(&mut text, &self.registry)?;
+        if names_tenants {
+            prometheus_text::encode(&mut text, &self.by_tenant)?;
+        } else {
+            pool.tenants.clear();
+        }
+        gauges.register_collector(Box::new(PoolMetrics(pool)));
         prometheus_text::encode(&mut text, &gauges)?;
         Ok(text)
     }

@@ -8,6 +8,7 @@ mod admission;
 mod fleet;
 mod index;
 mod load;
+mod metrics;
 mod placement;
 mod rates;
 mod service;
@@ -20,6 +21,7 @@ pub use fleet::{Fleet, Incarnation, Stream, StreamError, View, Worker};
 use hearth_cluster::{Membership, Peers};
 use hearth_proto::{Passages, v1::placement_service_server::PlacementServiceServer};
 pub use index::{Held, Index, IndexedPool, Matches};
+pub use metrics::Metrics;
 pub use placement::{Disaggregate, Holder, Placement, Placer, Policy, Refusal, Request};
 pub use rates::Rates;
 use tokio_util::sync::CancellationToken;
@@ -34,11 +36,12 @@ pub fn routes(
     membership: Membership,
     peers: Peers,
     policy: Policy,
+    metrics: Metrics,
     shutdown: CancellationToken,
 ) -> Routes {
     let fleet = Arc::new(Fleet::default());
-    Watchers::spawn(fleet.clone(), peers.clone(), membership, shutdown);
+    Watchers::spawn(fleet.clone(), peers, membership, shutdown);
     let scheduler =
-        Scheduler { fleet, peers, placer: Placer::new(policy), passages: Passages::default() };
+        Scheduler { fleet, metrics, placer: Placer::new(policy), passages: Passages::default() };
     Routes::new(PlacementServiceServer::new(scheduler))
 }

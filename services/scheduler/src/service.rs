@@ -1,31 +1,19 @@
-//! The placement service: checks a request, and asks the fleet or its workers.
+//! The placement service: checks a request, and asks the fleet.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
-use futures::future::join_all;
-use hearth_cluster::Peers;
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, KeyRoot};
 use hearth_proto::{
     Passages,
-    v1::{
-        self, GetClusterUsageRequest, GetClusterUsageResponse, GetUsageRequest, GetUsageResponse,
-        PlaceRequest, PlaceResponse, TierUsage, placement_service_server::PlacementService,
-        pool_service_client::PoolServiceClient,
-    },
+    v1::{self, PlaceRequest, PlaceResponse, placement_service_server::PlacementService},
 };
 use tonic::{Request, Response, Status};
 
-use crate::{Fleet, Placement, Placer, Refusal};
-
-const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::{Fleet, Metrics, Placement, Placer, Refusal};
 
 pub struct Scheduler {
     pub fleet: Arc<Fleet>,
-    pub peers: Peers,
+    pub metrics: Metrics,
     pub placer: Placer,
     pub passages: Passages,
 }
@@ -40,40 +28,10 @@ impl PlacementService for Scheduler {
         let prompt = self.passages.restore_ids(&asked.after, &asked.block_ids)?;
         let request = checked(&asked, &prompt.ids)?;
         self.passages.keep(&prompt);
-        let placement = self.placer.place(&self.fleet, &request, Instant::now())?;
-        Ok(Response::new(placement.into()))
-    }
-
-    /// Leaves out the workers that do not answer, and fails only if none does.
-    async fn get_cluster_usage(
-        &self,
-        _: Request<GetClusterUsageRequest>,
-    ) -> Result<Response<GetClusterUsageResponse>, Status> {
-        let addresses = self.fleet.addresses();
-        let answers = join_all(addresses.iter().map(|address| self.usage(address))).await;
-        let mut pools = HashMap::new();
-        for (address, answer) in addresses.iter().zip(answers) {
-            match answer {
-                Ok(usage) => drop(pools.insert(usage.incarnation, usage.tiers)),
-                Err(status) => {
-                    tracing::warn!(address, %status, "a worker did not report its usage")
-                }
-            }
-        }
-        if pools.is_empty() && !addresses.is_empty() {
-            return Err(Status::unavailable("no worker reported its usage"));
-        }
-        let tiers = sum_by_tier(pools.into_values().flatten());
-        Ok(Response::new(GetClusterUsageResponse { tiers }))
-    }
-}
-
-impl Scheduler {
-    async fn usage(&self, address: &str) -> Result<GetUsageResponse, Status> {
-        let mut client = PoolServiceClient::new(self.peers.channel(address)?);
-        let answer =
-            tokio::time::timeout(USAGE_TIMEOUT, client.get_usage(GetUsageRequest {})).await;
-        Ok(answer.map_err(|_| Status::deadline_exceeded("no answer"))??.into_inner())
+        let now = Instant::now();
+        let placed = self.placer.place(&self.fleet, &request, now);
+        self.metrics.count(&placed, now.elapsed());
+        Ok(Response::new(placed?.into()))
     }
 }
 
@@ -129,17 +87,4 @@ impl From<Refusal> for Status {
         status.metadata_mut().insert("retry-after", seconds.into());
         status
     }
-}
-
-/// Fastest tier first.
-fn sum_by_tier(parts: impl Iterator<Item = TierUsage>) -> Vec<TierUsage> {
-    let mut sums = BTreeMap::new();
-    for part in parts {
-        let sum =
-            sums.entry(part.tier).or_insert(TierUsage { tier: part.tier, ..Default::default() });
-        sum.capacity_bytes = sum.capacity_bytes.saturating_add(part.capacity_bytes);
-        sum.used_bytes = sum.used_bytes.saturating_add(part.used_bytes);
-        sum.pinned_bytes = sum.pinned_bytes.saturating_add(part.pinned_bytes);
-    }
-    sums.into_values().collect()
 }

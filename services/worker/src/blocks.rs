@@ -7,8 +7,8 @@ use hearth_kvstore::{Departure, Pool, Watch};
 use hearth_proto::{
     BlockFeed, HEARTBEAT, decode_ids,
     v1::{
-        self, GetUsageRequest, GetUsageResponse, TraceBlockRequest, TraceBlockResponse,
-        WatchBlocksRequest, WatchBlocksResponse, WorkerLoad, pool_service_server::PoolService,
+        self, TraceBlockRequest, TraceBlockResponse, WatchBlocksRequest, WatchBlocksResponse,
+        WorkerLoad, pool_service_server::PoolService,
     },
 };
 use tokio::task::spawn_blocking;
@@ -66,14 +66,6 @@ impl PoolService for Blocks {
         let messages =
             batches.flatten().map(Ok).take_until(self.shutdown.clone().cancelled_owned());
         Ok(Response::new(messages.boxed()))
-    }
-
-    async fn get_usage(
-        &self,
-        _: Request<GetUsageRequest>,
-    ) -> Result<Response<GetUsageResponse>, Status> {
-        let tiers = self.pool.usage().into_iter().map(Into::into).collect();
-        Ok(Response::new(GetUsageResponse { incarnation: self.pool.incarnation(), tiers }))
     }
 
     async fn trace_block(

@@ -86,9 +86,7 @@ fn replies(job: Submitted) -> impl Stream<Item = Result<Reply, Status>> {
     stream::unfold(Some(job), |job| async {
         let mut job = job?;
         Some(match job.events.recv().await {
-            Some(Event::Prompt(usage)) => {
-                (Ok(Reply::Prompt(job::usage(usage, job.peer_tokens))), Some(job))
-            }
+            Some(Event::Prompt(usage)) => (Ok(Reply::Prompt(job.count(usage))), Some(job)),
             Some(Event::Token(sampled)) => (Ok(Reply::Token(job::token(sampled))), Some(job)),
             Some(Event::DeadEnd(cause)) => (Err(job::dead_end(&cause)), None),
             Some(Event::Finished(finish)) => (Ok(Reply::Finish(job::finish(finish).into())), None),

@@ -19,8 +19,10 @@ mod job;
 mod lifecycle;
 mod load;
 mod metrics;
+mod node;
 mod prefill;
 mod prompt;
+mod report_metrics;
 mod spill;
 
 use std::{
@@ -29,21 +31,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hearth_cluster::{Membership, Peers, Role};
+use hearth_cluster::{Membership, Peers, Purges, Role};
 use hearth_context::Renderer;
 use hearth_engine::Engine;
 use hearth_kvstore::{Pool, transfer};
 use hearth_proto::Passages;
 use hearth_proto::v1::{
     decode_service_server::DecodeServiceServer, lifecycle_service_server::LifecycleServiceServer,
-    pool_service_server::PoolServiceServer, prefill_service_server::PrefillServiceServer,
+    node_service_server::NodeServiceServer, pool_service_server::PoolServiceServer,
+    prefill_service_server::PrefillServiceServer,
 };
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use self::{
-    bequest::Bequest, blocks::Blocks, decode::Decoder, exchange::Exchange, grammars::Grammars,
-    intake::Intake, lifecycle::Lifecycle, load::Load, metrics::Metrics, prefill::Prefiller,
+    bequest::Bequest,
+    blocks::Blocks,
+    decode::Decoder,
+    exchange::Exchange,
+    grammars::Grammars,
+    intake::Intake,
+    lifecycle::Lifecycle,
+    load::Load,
+    metrics::Metrics,
+    node::{DrainSignals, Hits, Node, Sweeper},
+    prefill::Prefiller,
+    report_metrics::ReportMetrics,
     spill::Spiller,
 };
 
@@ -66,6 +79,8 @@ pub struct Config {
     pub peers: Peers,
     /// `None` if every worker shares `pool`.
     pub transfer: Option<Transfer>,
+    /// What must not stay in the pool.
+    pub purges: Purges,
     /// Ends its block streams and its background work.
     pub shutdown: CancellationToken,
 }
@@ -85,7 +100,7 @@ pub struct Transfer {
 pub struct Worker {
     routes: Routes,
     intake: Intake,
-    load: Load,
+    node: Node,
     metrics: Arc<Metrics>,
     bequest: Option<Bequest>,
 }
@@ -93,7 +108,7 @@ pub struct Worker {
 impl Worker {
     /// Starts its background work on the current runtime.
     pub fn start(config: Config) -> Self {
-        let Config { engine, renderer, pool, role, peers, transfer, shutdown } = config;
+        let Config { engine, renderer, pool, role, peers, transfer, purges, shutdown } = config;
         let metrics = Arc::new(Metrics::new(transfer.as_ref().map(|link| link.peers.clone())));
         let exchange =
             transfer.map(|link| Exchange::new(pool.clone(), link, peers.clone(), metrics.clone()));
@@ -110,8 +125,18 @@ impl Worker {
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(lifecycle.clone().run()));
 
         let started = Instant::now();
+        let node = Node {
+            pool: pool.clone(),
+            load: load.clone(),
+            hits: Hits::default(),
+            sweeper: Sweeper::new(pool.clone(), purges, passages.clone()),
+            started,
+            drain: exchange.is_some().then(DrainSignals::default),
+        };
+        tokio::spawn(shutdown.clone().run_until_cancelled_owned(node.sweeper.clone().run()));
         let blocks = Blocks { pool, load: load.clone(), started, shutdown: shutdown.clone() };
         let mut routes = Routes::new(PoolServiceServer::new(blocks))
+            .add_service(NodeServiceServer::new(node.clone()))
             .add_service(LifecycleServiceServer::new(lifecycle));
         if let Some((engine, renderer)) = engine.zip(renderer) {
             if let Some(exchange) = exchange.clone() {
@@ -123,6 +148,7 @@ impl Worker {
                 passages,
                 load: load.clone(),
                 intake: intake.clone(),
+                hits: node.hits.clone(),
                 exchange,
             };
             if role.prefills() {
@@ -133,12 +159,25 @@ impl Worker {
                 routes = routes.add_service(DecodeServiceServer::new(decoder));
             }
         }
-        Self { routes, intake, load, metrics, bequest }
+        Self { routes, intake, node, metrics, bequest }
     }
 
     /// Its gRPC services.
     pub fn routes(&self) -> Routes {
         self.routes.clone()
+    }
+
+    /// Removes what was purged while it was down. A failure is logged.
+    pub async fn sweep(&self) {
+        let _ = self.node.sweeper.sweep().await;
+    }
+
+    /// Waits until an operator asks for a [`drain`](Self::drain).
+    pub async fn drain_asked(&self) {
+        match &self.node.drain {
+            Some(signals) => signals.asked.cancelled().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Refuses new jobs, lets the running ones end, and gives its warm sessions to its peers.
@@ -152,10 +191,17 @@ impl Worker {
         if tokio::time::timeout(DRAIN_LIMIT, drained).await.is_err() {
             tracing::warn!("ran out of time while handing sessions to peers");
         }
+        self.node.drain.iter().for_each(|signals| signals.done.cancel());
     }
 
     /// Its counts so far, in Prometheus's text format.
     pub fn metrics(&self) -> Result<String, fmt::Error> {
-        self.metrics.encode(self.load.rates())
+        let hits = hearth_proto::v1::Hits::of(&self.node.hits.rows());
+        Ok(self.metrics.encode(self.node.load.rates(), hits)? + &self.pool_metrics()?)
+    }
+
+    /// Only those of its pool and its engine, which other workers may share.
+    pub fn pool_metrics(&self) -> Result<String, fmt::Error> {
+        ReportMetrics::of(&self.node).text()
     }
 }

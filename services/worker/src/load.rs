@@ -70,6 +70,10 @@ impl Load {
         self.engine.as_ref().map(|engine| self.with_peer_rate(engine.load().rates))
     }
 
+    pub fn computed_tokens(&self) -> u64 {
+        self.engine.as_ref().map_or(0, |engine| engine.load().computed_tokens)
+    }
+
     fn with_peer_rate(&self, rates: Rates) -> WorkerRates {
         let Rates { step, token, pair, context, dram_token, nvme_token } = rates;
         let peer_token = self.exchange.as_ref().map_or(0.0, Exchange::token_seconds);

@@ -3,7 +3,7 @@
 use std::{fmt, sync::atomic::AtomicU64};
 
 use hearth_kvstore::transfer::{Peers, Traffic};
-use hearth_proto::v1::WorkerRates;
+use hearth_proto::v1::{Hits, WorkerRates};
 use prometheus_client::{
     encoding::prometheus_text,
     metrics::{
@@ -50,6 +50,9 @@ impl Metrics {
             "Prompts that the decoder computed because the prefill worker failed",
             metrics.failed_hand_offs.clone(),
         );
+        for reason in ["spill", "drain"] {
+            metrics.count_pushed(reason, 0);
+        }
         metrics
     }
 
@@ -57,7 +60,7 @@ impl Metrics {
         self.pushed_blocks.get_or_create(&[("reason", reason)]).inc_by(blocks as u64);
     }
 
-    pub fn encode(&self, rates: Option<WorkerRates>) -> Result<String, fmt::Error> {
+    pub fn encode(&self, rates: Option<WorkerRates>, hits: Hits) -> Result<String, fmt::Error> {
         let traffic = self.peers.as_ref().map(Peers::traffic).unwrap_or_default();
         let mut transfers = Registry::with_prefix("hearth_transfer");
         let mut add = |name: &str, help: &str, count_of: fn(&Traffic) -> u64| {
@@ -80,9 +83,22 @@ impl Metrics {
         prometheus_text::encode(&mut text, &transfers)?;
         if let Some(rates) = rates {
             prometheus_text::encode(&mut text, &rate_gauges(rates))?;
+            prometheus_text::encode(&mut text, &hit_counters(hits))?;
         }
         Ok(text)
     }
+}
+
+fn hit_counters(hits: Hits) -> Registry {
+    let (prompt_tokens, cached_tokens): (Counter, Family<_, Counter>) = Default::default();
+    prompt_tokens.inc_by(hits.prompt_tokens);
+    for (tier, tokens) in hits.by_tier() {
+        cached_tokens.get_or_create(&[("tier", tier.name())]).inc_by(tokens);
+    }
+    let mut registry = Registry::with_prefix("hearth_worker");
+    registry.register("prompt_tokens", "Prompt tokens that it looked up", prompt_tokens);
+    registry.register("cached_tokens", "Those that it found, by tier", cached_tokens);
+    registry
 }
 
 /// Named as `hearth simulate cluster --rates` takes them.

@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use hearth_engine::{Engine, Event, Lease, Stage};
+use hearth_engine::{Engine, Event, Lease, Stage, Usage};
+use hearth_kvstore::TenantId;
 use hearth_proto::{
     Passages, encode_ids,
     v1::{
@@ -23,6 +24,7 @@ use crate::{
     intake::Intake,
     job::{self, Job},
     load::{Load, Running},
+    node::Hits,
 };
 
 /// How long a decoder that hangs can keep blocks pinned here.
@@ -35,6 +37,7 @@ pub struct Prefiller {
     pub passages: Passages,
     pub load: Load,
     pub intake: Intake,
+    pub hits: Hits,
     pub exchange: Option<Exchange>,
 }
 
@@ -42,7 +45,9 @@ pub struct Prefiller {
 pub struct Submitted {
     pub events: Receiver<Event>,
     /// How much of the prompt was fetched for it.
-    pub peer_tokens: usize,
+    peer_tokens: usize,
+    hits: Hits,
+    tenant: TenantId,
     _running: Running,
 }
 
@@ -50,6 +55,15 @@ enum Phase {
     Computing(Submitted, v1::HandOff),
     Leasing(Lease),
     Over,
+}
+
+impl Submitted {
+    /// Counts the engine's figures for the prompt, and returns them as the gateway takes them.
+    pub fn count(&self, usage: Usage) -> v1::PromptUsage {
+        let usage = job::usage(usage, self.peer_tokens);
+        self.hits.count(self.tenant, &usage);
+        usage
+    }
 }
 
 impl Prefiller {
@@ -71,8 +85,15 @@ impl Prefiller {
     }
 
     pub fn submit(&self, job: Job, stage: Stage) -> Result<Submitted, Status> {
+        let (hits, tenant) = (self.hits.clone(), job.request.scope.owner().tenant);
         let events = self.engine.submit(job.request, stage).map_err(job::refused)?;
-        Ok(Submitted { events, peer_tokens: 0, _running: self.load.running(&job.attempt_id) })
+        Ok(Submitted {
+            events,
+            peer_tokens: 0,
+            hits,
+            tenant,
+            _running: self.load.running(&job.attempt_id),
+        })
     }
 }
 
@@ -118,7 +139,7 @@ impl Phase {
                     return Some((Ok(reply), Self::Computing(job, hand_off)));
                 }
                 Some(Event::Prompt(usage)) => {
-                    hand_off.usage = Some(job::usage(usage, job.peer_tokens));
+                    hand_off.usage = Some(job.count(usage));
                 }
                 Some(Event::Token(sampled)) => hand_off.first_token = Some(job::token(sampled)),
                 Some(Event::HandOff(lease)) => {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use hearth_cluster::{ClusterView, Enrolment, Peers, Reloader, Replica, Tenants};
+use hearth_cluster::{ClusterView, Enrolment, Peers, Purges, Reloader, Replica, Tenants};
 use hearth_context::Renderer;
 use hearth_gateway::{CacheConfig, Gateway};
 use tokio::task::spawn_blocking;
@@ -81,7 +81,7 @@ pub struct Node {
     pub grpc_address: SocketAddr,
     pub servers: Servers,
     description: String,
-    gateway: Gateway,
+    pub gateway: Gateway,
     /// `None` under `hearth up`.
     enrolment: Option<Enrolment>,
     _reloader: Option<Reloader>,
@@ -94,8 +94,9 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     let (internal, advertised, description) = args.peers.open(&link).await?;
     let folder = model::locate_without_weights(args.model.source()).await?;
     let renderer = load_renderer(&args.model, &folder).await?;
+    let (view, purges) = (link.view.clone(), link.etcd.follow_purges(true));
     let (mut node, grpc) =
-        reserved.open(&args.model, renderer, link.view.clone(), link.peers.clone())?;
+        reserved.open(&args.model, renderer, view, link.peers.clone(), purges)?;
 
     let enrolment = link.etcd.enrol_gateway(Replica {
         id: node.gateway.store_id()?,
@@ -104,6 +105,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     });
     let [for_clients, for_gateways] =
         node.gateway.replica_routes(enrolment.replicas().clone(), link.peers.clone());
+    node.gateway.catch_up().await;
     node.servers.serve_grpc(grpc.listener, for_clients, None);
     node.servers.serve_grpc(internal.listener, for_gateways, Some(link.secret.clone()));
     enrolment.replicas().joined().await;
@@ -153,8 +155,9 @@ impl Reserved {
         renderer: Arc<Renderer>,
         view: ClusterView,
         peers: Peers,
+        purges: Purges,
     ) -> anyhow::Result<Node> {
-        let (mut node, grpc) = self.open(model, renderer, view, peers)?;
+        let (mut node, grpc) = self.open(model, renderer, view, peers, purges)?;
         node.servers.serve_grpc(grpc.listener, node.gateway.grpc_routes(), None);
         Ok(node)
     }
@@ -166,6 +169,7 @@ impl Reserved {
         renderer: Arc<Renderer>,
         view: ClusterView,
         peers: Peers,
+        purges: Purges,
     ) -> anyhow::Result<(Node, Port)> {
         let Self { http, grpc, mut servers, status, tenants, reloader, cache, sessions } = self;
         let gateway = Gateway::open(hearth_gateway::Config {
@@ -175,6 +179,7 @@ impl Reserved {
             tenants,
             view,
             peers,
+            purges,
             cache,
         })?;
         let mut description =

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use hearth_cluster::{Membership, Peers, Registration};
-use hearth_scheduler::{Policy, Targets};
-use jiff::SignedDuration;
+use hearth_scheduler::{Metrics, Policy, Targets};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
@@ -14,6 +13,7 @@ use super::joining::{ClusterOptions, ListenOptions, Listening};
 use super::servers::Servers;
 use super::status::Status;
 use crate::config_file::Credentials;
+use crate::operator::parse_time;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,17 +31,11 @@ pub struct PlacementOptions {
     #[arg(long, env = "HEARTH_DISAGGREGATE", value_name = "WHEN", default_value = "auto")]
     pub disaggregate: Disaggregate,
     /// Refuse a turn whose first token would take longer [default: 30s, and only behind a queue]
-    #[arg(long, env = "HEARTH_TTFT_TARGET", value_name = "TIME", value_parser = target)]
+    #[arg(long, env = "HEARTH_TTFT_TARGET", value_name = "TIME", value_parser = parse_time)]
     ttft_target: Option<Duration>,
     /// Refuse a turn that would space tokens wider [default: 1s, and only behind a queue]
-    #[arg(long, env = "HEARTH_INTER_TOKEN_TARGET", value_name = "TIME", value_parser = target)]
+    #[arg(long, env = "HEARTH_INTER_TOKEN_TARGET", value_name = "TIME", value_parser = parse_time)]
     inter_token_target: Option<Duration>,
-}
-
-fn target(text: &str) -> Result<Duration, String> {
-    let time = text.parse().ok().filter(SignedDuration::is_positive);
-    time.map(|time| time.unsigned_abs())
-        .ok_or_else(|| format!("{text:?} is not a time above zero, such as 50ms or 2.5s"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -67,8 +61,14 @@ impl PlacementOptions {
         Policy { disaggregate: self.disaggregate.into(), targets }
     }
 
-    pub fn routes(&self, workers: Membership, peers: Peers, shutdown: CancellationToken) -> Routes {
-        hearth_scheduler::routes(workers, peers, self.policy(), shutdown)
+    pub fn routes(
+        &self,
+        workers: Membership,
+        peers: Peers,
+        metrics: Metrics,
+        shutdown: CancellationToken,
+    ) -> Routes {
+        hearth_scheduler::routes(workers, peers, self.policy(), metrics, shutdown)
     }
 }
 
@@ -86,7 +86,10 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         args.listen.open(&link, &mut servers).await?;
     link.members_known().await?;
 
-    let routes = args.placement.routes(link.view.workers, link.peers, servers.shutdown());
+    let metrics = Metrics::default();
+    let routes =
+        args.placement.routes(link.view.workers, link.peers, metrics.clone(), servers.shutdown());
+    status.set_metrics(Box::new(move || metrics.encode()));
     servers.serve_grpc(port.listener, routes, Some(link.secret));
     let mut registration = link.etcd.register_scheduler(advertised.to_string());
     registration.confirmed().await;

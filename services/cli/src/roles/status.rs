@@ -9,20 +9,21 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use hearth_cluster::ClusterView;
-use hearth_worker::Worker;
 use tonic::codegen::Service;
+
+type Encode = Box<dyn Fn() -> Result<String, std::fmt::Error> + Send + Sync>;
 
 /// Of a worker or a scheduler.
 #[derive(Clone)]
 pub struct Status {
     view: ClusterView,
     ready: Arc<AtomicBool>,
-    worker: Arc<OnceLock<Worker>>,
+    own_metrics: Arc<OnceLock<Encode>>,
 }
 
 impl Status {
     pub fn new(view: ClusterView) -> Self {
-        Self { view, ready: Arc::default(), worker: Arc::default() }
+        Self { view, ready: Arc::default(), own_metrics: Arc::default() }
     }
 
     /// Ready means that it has registered and is not draining. An etcd that fails later changes
@@ -31,9 +32,9 @@ impl Status {
         self.ready.store(ready, Ordering::Relaxed);
     }
 
-    /// Adds its metrics.
-    pub fn set_worker(&self, worker: &Worker) {
-        self.worker.get_or_init(|| worker.clone());
+    /// Adds the role's own metrics.
+    pub fn set_metrics(&self, encode: Encode) {
+        self.own_metrics.get_or_init(|| encode);
     }
 
     pub fn router(&self) -> Router {
@@ -63,6 +64,6 @@ async fn ready(State(status): State<Status>) -> (StatusCode, &'static str) {
 }
 
 async fn metrics(State(status): State<Status>) -> String {
-    let own = status.worker.get().and_then(|worker| worker.metrics().ok());
+    let own = status.own_metrics.get().and_then(|encode| encode().ok());
     status.view.metrics() + &own.unwrap_or_default()
 }

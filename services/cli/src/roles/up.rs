@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{anyhow, ensure};
 use clap::{Args as _, FromArgMatches};
-use hearth_cluster::{ClusterSecret, ClusterView, Member, Peers, Role};
+use hearth_cluster::{ClusterSecret, ClusterView, Member, Peers, Purges, Role};
 use hearth_engine::Engine;
 use hearth_worker::Worker;
 use tokio::sync::watch;
@@ -107,6 +107,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     let peers = Peers::new(secret.clone());
     let mut internal = Servers::default();
     let (membership, workers) = watch::channel(Vec::new());
+    let (purges, mut last_worker) = (Purges::default(), None);
     for role in roles {
         let port = Port::private().await?;
         let worker = Worker::start(hearth_worker::Config {
@@ -116,20 +117,33 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
             role,
             peers: peers.clone(),
             transfer: None,
+            purges: purges.clone(),
             shutdown: internal.shutdown(),
         });
         internal.serve_grpc(port.listener, worker.routes(), Some(secret.clone()));
         let (address, model) = (port.address.to_string(), Some(served.clone()));
         let member = Member { address, role, transfer_address: None, model, draining: false };
         membership.send_modify(|members| members.push(member));
+        last_worker = Some(worker);
     }
     let port = Port::private().await?;
-    let routes = args.placement.routes(workers.clone(), peers.clone(), internal.shutdown());
+    let metrics = hearth_scheduler::Metrics::default();
+    let routes =
+        args.placement.routes(workers.clone(), peers.clone(), metrics.clone(), internal.shutdown());
     internal.serve_grpc(port.listener, routes, Some(secret));
 
     let (_, schedulers) = watch::channel(vec![port.address.to_string()]);
-    let gateway =
-        reserved.serve(&args.model, renderer, ClusterView { workers, schedulers }, peers)?;
+    let gateway = reserved.serve(
+        &args.model,
+        renderer,
+        ClusterView { workers, schedulers },
+        peers,
+        purges,
+    )?;
+    gateway.gateway.add_metrics(move || {
+        let pages = last_worker.iter().map(Worker::pool_metrics).chain([metrics.encode()]);
+        pages.flatten().collect()
+    });
     Ok(Node { gateway, internal, engine, _membership: membership, _storage: storage })
 }
 

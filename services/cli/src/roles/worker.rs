@@ -4,6 +4,7 @@
 //! it while it drains and its blocks can be fetched until it has.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use futures::future::OptionFuture;
 use hearth_cluster::{Member, Registration, Role};
 use hearth_engine::Engine;
 use hearth_kvstore::{Pool, transfer};
@@ -55,6 +56,7 @@ pub struct Node {
     servers: Servers,
     transfer_server: transfer::Server,
     worker: Worker,
+    has_drained: bool,
     /// A store has none.
     engine: Option<Engine>,
     pool: Pool,
@@ -93,6 +95,8 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     };
 
     link.members_known().await?;
+    let purges = link.etcd.follow_purges(false);
+    purges.known().await;
     let worker = Worker::start(hearth_worker::Config {
         engine: engine.clone(),
         renderer,
@@ -100,12 +104,15 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         role,
         peers: link.peers,
         transfer: Some(transfer),
+        purges,
         shutdown: servers.shutdown(),
     });
+    worker.sweep().await;
     servers.serve_grpc(port.listener, worker.routes(), Some(link.secret));
     let mut registration = link.etcd.register_worker(member);
     registration.confirmed().await;
-    status.set_worker(&worker);
+    let reporting = worker.clone();
+    status.set_metrics(Box::new(move || reporting.metrics()));
     status.set_ready(true);
     Ok(Node {
         description,
@@ -114,10 +121,20 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         servers,
         transfer_server,
         worker,
+        has_drained: false,
         engine,
         pool,
         _storage: storage,
     })
+}
+
+impl Node {
+    async fn drain(&mut self) {
+        self.status.set_ready(false);
+        self.registration.mark_draining().await;
+        self.worker.drain().await;
+        self.has_drained = true;
+    }
 }
 
 impl Running for Node {
@@ -125,18 +142,25 @@ impl Running for Node {
         self.description.clone()
     }
 
+    /// An operator's drain ends nothing: the worker stays, out of service, until it is stopped.
     async fn failure(&mut self) -> anyhow::Error {
-        let Some(engine) = &self.engine else { return self.servers.failure().await };
-        tokio::select! {
-            failure = self.servers.failure() => failure,
-            () = engine.failed() => anyhow::anyhow!("the engine failed"),
+        loop {
+            let engine_failed =
+                OptionFuture::from(self.engine.as_ref().map(|engine| engine.failed()));
+            tokio::select! {
+                failure = self.servers.failure() => return failure,
+                Some(()) = engine_failed => return anyhow::anyhow!("the engine failed"),
+                () = self.worker.drain_asked(), if !self.has_drained => {}
+            }
+            tracing::info!("draining, as an operator asked");
+            self.drain().await;
         }
     }
 
     async fn stop(mut self) -> anyhow::Result<()> {
-        self.status.set_ready(false);
-        self.registration.mark_draining().await;
-        self.worker.drain().await;
+        if !self.has_drained {
+            self.drain().await;
+        }
         self.registration.leave().await;
         let stopped = self.servers.stop().await;
         let (transfer_server, pool) = (self.transfer_server, self.pool);

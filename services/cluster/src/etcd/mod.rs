@@ -4,6 +4,7 @@
 //! writes its record again after any failure, and `follow` keeps the last known members meanwhile.
 
 mod follow;
+mod purges;
 mod record;
 mod register;
 mod replicas;

@@ -108,6 +108,10 @@ impl Ledger {
         ids.unwrap_or_default()
     }
 
+    pub(super) fn retain(&self, root: Key, stays: impl Fn(Key) -> bool) {
+        self.sessions.retain(root, |key, _| stays(key));
+    }
+
     pub(super) fn used_bytes(&self) -> usize {
         self.sessions.used_bytes()
     }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use hearth_context::{Digest, Generated, Message, Prompt, Span, Tool};
-use hearth_kvstore::{BLOCK_TOKENS, BlockId};
+use hearth_kvstore::{BLOCK_TOKENS, BlockId, Owner};
 use hearth_proto::v1;
 
 use super::{
-    BlockIds, Leases, ResponseId, Route,
+    BlockIds, Leases, Recall, ResponseId, Route,
     divergence::{Outline, tool_set_bytes},
     ledger::Ledger,
     setup::Setup,
@@ -31,7 +31,7 @@ pub struct Memory {
     /// By a prompt's content and setup, or by the id of a stored session's turn.
     pub(super) prompts: Shelf<Arc<Rendered>>,
     /// By id.
-    turns: Shelf<Arc<Turn>>,
+    pub(super) turns: Shelf<Arc<Turn>>,
     /// By the content of a history, up to a prompt's end or to its reply's.
     pub(super) links: Shelf<Link>,
     /// By their own content.
@@ -50,6 +50,7 @@ pub(super) struct Rendered {
 #[derive(Clone)]
 pub(super) struct Link {
     pub id: ResponseId,
+    pub owner: Owner,
     pub setup: Arc<Setup>,
     /// If the history ends with the reply.
     pub generated: Option<Generated>,
@@ -91,6 +92,18 @@ impl Memory {
             let turn = self.turn(Key::root(tenant), ResponseId::parse(name))?;
             self.ledger.explain(tenant, &turn.session)
         })
+    }
+
+    /// The whole blocks of the latest prompt of the session that [`explain`](Self::explain) finds.
+    pub fn latest_blocks(&self, tenant: &TenantName, name: &str) -> Option<Arc<BlockIds>> {
+        let latest = self.explain(tenant, name)?.turns.pop()?;
+        let turn = self.turn(Key::root(tenant), ResponseId::parse(&latest.response_id))?;
+        self.prompts.get(turn.prompt_key)?.blocks.get().cloned()
+    }
+
+    /// The session of the turn that `recall` continues.
+    pub fn continued_session(&self, tenant: &TenantName, recall: &Recall) -> Option<Arc<str>> {
+        Some(Arc::clone(&self.turn(Key::root(tenant), recall.parent?)?.session))
     }
 
     pub fn used_bytes(&self) -> usize {

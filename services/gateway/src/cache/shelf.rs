@@ -90,6 +90,16 @@ impl<Value> Shelf<Value> {
         drop(removed);
     }
 
+    /// Removes those entries of `root`'s tenant that should not stay.
+    pub fn retain(&self, root: Key, mut stays: impl FnMut(Key, &Value) -> bool) {
+        let mut state = self.state.lock();
+        let entries = state.entries.iter().filter(|(key, _)| key.tenant == root.tenant);
+        let unwanted = entries.filter(|(key, (value, _))| !stays(**key, value));
+        let unwanted: Vec<_> = unwanted.map(|(key, _)| *key).collect();
+        let removed: Vec<_> = unwanted.into_iter().map(|key| state.take(key)).collect();
+        drop((state, removed));
+    }
+
     /// Makes an entry the next to be forgotten.
     pub fn demote(&self, key: Key) {
         self.state.lock().entries.demote(&key);

@@ -7,8 +7,9 @@ use std::{
     time::{Instant, UNIX_EPOCH},
 };
 
+use hearth_cluster::Purges;
 use hearth_context::{Message, Renderer};
-use hearth_kvstore::BLOCK_TOKENS;
+use hearth_kvstore::{BLOCK_TOKENS, Owner};
 use hearth_proto::v1;
 
 use super::{
@@ -32,6 +33,9 @@ const LOOSE_TOKENS: u32 = BLOCK_TOKENS as u32;
 pub struct Visit {
     pub id: ResponseId,
     pub tenant: TenantName,
+    /// Of all that the turn writes.
+    pub owner: Owner,
+    pub purges: Purges,
     pub memory: Arc<Memory>,
     pub caching: Caching,
     pub recall: Recall,
@@ -86,7 +90,7 @@ impl Visit {
         let digest = *turn.reply_digest.get_or_init(|| reply.digest());
         if let Some(found) = &self.recall.found {
             let (setup, generated) = (Arc::clone(&found.setup), reply.generated.clone());
-            let link = Link { id: self.id, setup, generated };
+            let link = Link { id: self.id, owner: self.owner, setup, generated };
             self.memory.keep_link(found.history_key.then(digest.0), link);
             self.memory.authors.put(self.root().then(digest.0), self.id, 0);
         } else {
@@ -221,7 +225,8 @@ impl Visit {
         }
         self.memory.keep_prompt(turn.prompt_key, rendered);
         if let Some(found) = found {
-            let link = Link { id: self.id, setup: Arc::clone(&found.setup), generated: None };
+            let setup = Arc::clone(&found.setup);
+            let link = Link { id: self.id, owner: self.owner, setup, generated: None };
             self.memory.keep_link(found.history_key, link);
         }
         if let Some(grandparent) = turn.parent.and_then(|(id, _)| self.find(id)?.parent) {

@@ -1,39 +1,147 @@
-//! `AdminService`.
+//! `AdminService`. What one gateway does not know, it asks the others of its model.
 
+use std::time::Duration;
+
+use futures::future::join_all;
+use hearth_cluster::{PeerChannel, Replica};
 use hearth_proto::v1::{
     self, admin_service_client::AdminServiceClient, admin_service_server::AdminService,
 };
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
-use super::Port;
+use super::{Port, check_id};
+use crate::{
+    auth::Identity,
+    homes::{Credentials, patiently},
+    session::merge_pages,
+};
+
+type Answer<Message> = Result<Response<Message>, Status>;
+pub(super) type Client = AdminServiceClient<PeerChannel>;
+
+/// Past what any call of another gateway waits for by itself.
+const PATIENCE: Duration = Duration::from_secs(40);
 
 #[tonic::async_trait]
 impl AdminService for Port {
-    async fn get_pool(
-        &self,
-        request: Request<v1::GetPoolRequest>,
-    ) -> Result<Response<v1::GetPoolResponse>, Status> {
-        self.identify(request)?;
-        Ok(Response::new(v1::GetPoolResponse { tiers: self.gateway.router.pool_usage().await? }))
+    async fn get_pool(&self, request: Request<v1::GetPoolRequest>) -> Answer<v1::GetPoolResponse> {
+        let (identity, _, request) = self.identify(request)?;
+        let mut pool = self.gateway.nodes.pool(wait(request.wait_ms)).await;
+        if let Identity::Tenant(tenant) = identity {
+            pool.tenants.retain(|usage| usage.name == tenant.as_str());
+            (pool.nodes, pool.evictions) = (Vec::new(), Vec::new());
+        }
+        Ok(Response::new(pool))
     }
 
-    /// Any gateway may have served the turns, and the first that remembers them answers.
-    async fn explain(
+    async fn get_status(
         &self,
-        request: Request<v1::ExplainRequest>,
-    ) -> Result<Response<v1::ExplainResponse>, Status> {
+        request: Request<v1::GetStatusRequest>,
+    ) -> Answer<v1::GetStatusResponse> {
+        let (_, request) = self.authorize(request)?;
+        Ok(Response::new(self.status(wait(request.wait_ms)).await))
+    }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
         let (caller, request) = self.authenticate(request)?;
         let own = self.gateway.pipeline.explain(&caller.tenant, &request.session);
-        if let (Err(_), Some(homes)) = (&own, self.forwarding()) {
-            for replica in homes.others()? {
-                let request = caller.credentials.sign(request.clone());
-                let explain =
-                    |channel| async { AdminServiceClient::new(channel).explain(request).await };
-                if let Ok(answer) = homes.call(&replica, explain).await {
-                    return Ok(Response::new(answer.into_inner()));
+        let call = |mut other: Client, request| async move { other.explain(request).await };
+        self.or_elsewhere(own.map_err(Into::into), &caller.credentials, &request, call).await
+    }
+
+    async fn list_tenant_sessions(
+        &self,
+        request: Request<v1::ListTenantSessionsRequest>,
+    ) -> Answer<v1::ListSessionsResponse> {
+        let (credentials, request) = self.authorize(request)?;
+        let (tenant, page) = (self.gateway.nodes.tenant(&request.tenant)?, request.page.clone());
+        let page = page.unwrap_or_default();
+        let mut pages = vec![self.gateway.sessions.list(tenant, &page).await?];
+        let call =
+            |mut other: Client, request| async move { other.list_tenant_sessions(request).await };
+        let all = || async {
+            let answers = self.ask_others(&credentials, &request, call).await?;
+            answers.into_iter().map(|(_, answer)| answer).collect::<Result<Vec<_>, _>>()
+        };
+        pages.extend(patiently(all).await?);
+        Ok(Response::new(merge_pages(pages, &page)))
+    }
+
+    async fn pin_session(
+        &self,
+        request: Request<v1::PinSessionRequest>,
+    ) -> Answer<v1::PinSessionResponse> {
+        let (credentials, request) = self.authorize(request)?;
+        let tenant = self.gateway.nodes.tenant(&request.tenant)?;
+        check_id("session", &request.session)?;
+        let own = match self.gateway.pipeline.latest_blocks(&tenant, &request.session) {
+            Ok(blocks) => self.gateway.nodes.pin(&tenant, &blocks.ids, request.seconds).await,
+            Err(error) => Err(error.into()),
+        };
+        let call = |mut other: Client, request| async move { other.pin_session(request).await };
+        self.or_elsewhere(own, &credentials, &request, call).await
+    }
+
+    async fn purge_data(
+        &self,
+        request: Request<v1::PurgeDataRequest>,
+    ) -> Answer<v1::PurgeDataResponse> {
+        let (credentials, request) = self.authorize(request)?;
+        // It goes on if the operator hangs up.
+        let purge = tokio::spawn(self.clone().purge(credentials, request));
+        purge.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
+    async fn drain_worker(
+        &self,
+        request: Request<v1::DrainWorkerRequest>,
+    ) -> Answer<v1::DrainWorkerResponse> {
+        let (_, request) = self.authorize(request)?;
+        let address = self.gateway.nodes.drain(&request.worker, request.force).await?;
+        Ok(Response::new(v1::DrainWorkerResponse { address }))
+    }
+}
+
+impl Port {
+    /// Makes `call` on every other gateway at once, and on none if another has called this one.
+    pub(super) async fn ask_others<Message: Clone, T, Call: Future<Output = Answer<T>>>(
+        &self,
+        credentials: &Credentials,
+        message: &Message,
+        call: impl Fn(Client, Request<Message>) -> Call,
+    ) -> Result<Vec<(Replica, Result<T, Status>)>, Status> {
+        let Some(homes) = self.forwarding() else { return Ok(Vec::new()) };
+        let (others, call) = (homes.others()?, &call);
+        let calls = others.into_iter().map(|replica| async move {
+            let request = credentials.sign(message.clone());
+            let answer = homes.call(&replica, |channel| call(Client::new(channel), request));
+            let answer = tokio::time::timeout(PATIENCE, answer).await;
+            let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+            (replica, answer.map(Response::into_inner))
+        });
+        Ok(join_all(calls).await)
+    }
+
+    /// Any gateway may have served a session, so what this one has not found, another may.
+    async fn or_elsewhere<Message: Clone, T, Call: Future<Output = Answer<T>>>(
+        &self,
+        own: Result<T, Status>,
+        credentials: &Credentials,
+        message: &Message,
+        call: impl Fn(Client, Request<Message>) -> Call,
+    ) -> Answer<T> {
+        if own.as_ref().is_err_and(|status| status.code() == Code::NotFound) {
+            for (_, answer) in self.ask_others(credentials, message, call).await? {
+                let code = answer.as_ref().err().map(Status::code);
+                if matches!(code, None | Some(Code::ResourceExhausted | Code::FailedPrecondition)) {
+                    return answer.map(Response::new);
                 }
             }
         }
-        Ok(Response::new(own?))
+        own.map(Response::new)
     }
+}
+
+fn wait(wait_ms: u32) -> Option<Duration> {
+    (wait_ms > 0).then(|| Duration::from_millis(wait_ms.into()))
 }

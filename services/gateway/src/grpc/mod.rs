@@ -2,7 +2,9 @@
 
 mod admin;
 mod forward;
+mod purge;
 mod sessions;
+mod status;
 
 use std::sync::Arc;
 
@@ -71,7 +73,6 @@ impl Port {
     }
 
     /// An operator.
-    #[allow(dead_code)]
     fn authorize<T>(&self, request: Request<T>) -> Result<(Credentials, T), Error> {
         match self.identify(request)? {
             (Identity::Operator, credentials, message) => Ok((credentials, message)),

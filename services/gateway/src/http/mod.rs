@@ -21,6 +21,7 @@ use axum::{
     routing::{get, post},
 };
 
+pub use self::responses::Store as ResponseStore;
 use self::{body::MAX_BODY_BYTES, error::ApiError};
 use crate::{Gateway, auth::TenantName};
 

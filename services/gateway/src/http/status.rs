@@ -1,5 +1,7 @@
 //! Probes and metrics. Series that name tenants are only for the port of their own, or an operator.
 
+use std::time::Duration;
+
 use axum::{
     Router,
     extract::State,
@@ -11,6 +13,9 @@ use prometheus_client::encoding::prometheus_text;
 
 use super::error::ApiError;
 use crate::{Gateway, auth::Identity, error::Error};
+
+/// For each worker. A scrape has ten seconds, and a worker that is left out makes the gauges dip.
+const SCRAPE_WAIT: Duration = Duration::from_secs(1);
 
 pub fn probes() -> Router<Gateway> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
@@ -39,10 +44,11 @@ async fn ready(State(gateway): State<Gateway>) -> (StatusCode, String) {
 }
 
 async fn metrics(gateway: Gateway, names_tenants: bool) -> Result<impl IntoResponse, ApiError> {
-    // The gateway's own counts matter most when the scheduler is down.
-    let pool = gateway.router.pool_usage().await.unwrap_or_default();
-    let text = gateway.metrics.encode(&pool).map_err(|error| Error::Internal(error.to_string()))?;
-    let mut text = text + &gateway.router.view().metrics();
+    let pool = gateway.nodes.pool(Some(SCRAPE_WAIT)).await;
+    let text = gateway.metrics.encode(pool, gateway.pipeline.running_turns(), names_tenants);
+    let mut text = text.map_err(|error| Error::Internal(error.to_string()))?;
+    text += &gateway.router.view().metrics();
+    text.extend(gateway.more_metrics.get().map(|encode| encode()));
     if names_tenants {
         text += &gateway.refusals.metrics();
     }

@@ -135,9 +135,9 @@ impl Router {
         if is_ready { Ok(()) } else { Err(self.no_worker()) }
     }
 
-    /// The pool's capacity and use, summed over the cluster.
-    pub async fn pool_usage(&self) -> Result<Vec<v1::TierUsage>, Error> {
-        self.schedulers.pool_usage().await
+    /// Whether the member at `address` passes a health check now.
+    pub async fn answers(&self, address: String) -> bool {
+        self.suspects.answers(address).await
     }
 
     /// Why there is no candidate.

@@ -18,8 +18,6 @@ use crate::error::{Error, is_broken_connection};
 
 /// Placing takes microseconds, so a replica that needs this long is not working.
 const PLACE_DEADLINE: Duration = Duration::from_secs(1);
-/// For this the scheduler has to ask every worker.
-const USAGE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// A prompt's block ids, and how many leading ones a scheduler has probably seen.
 #[derive(Clone, Copy)]
@@ -55,7 +53,7 @@ impl Schedulers {
             })
         };
         let affinity = chain.ids.first().map_or(affinity, Affinity::of_first_block);
-        match self.ask(affinity, PLACE_DEADLINE, place).await {
+        match self.ask(affinity, place).await {
             Ok(placed) => Ok(Some(placed)),
             Err(status) if status.code() == Code::ResourceExhausted => {
                 Err(Error::from_peer("scheduler", &status))
@@ -67,19 +65,10 @@ impl Schedulers {
         }
     }
 
-    pub async fn pool_usage(&self) -> Result<Vec<v1::TierUsage>, Error> {
-        let usage = |mut client: PlacementServiceClient<_>| async move {
-            client.get_cluster_usage(v1::GetClusterUsageRequest {}).await
-        };
-        let usage = self.ask(Affinity::default(), USAGE_DEADLINE, usage).await;
-        Ok(usage.map_err(|status| Error::from_peer("scheduler", &status))?.tiers)
-    }
-
     /// Tries the replicas in `affinity`'s order, until one succeeds or refuses for load.
     async fn ask<T, Call: Future<Output = Result<Response<T>, Status>>>(
         &self,
         affinity: Affinity,
-        deadline: Duration,
         call: impl Fn(PlacementServiceClient<PeerChannel>) -> Call,
     ) -> Result<T, Status> {
         let mut addresses = self.addresses.borrow().clone();
@@ -90,7 +79,7 @@ impl Schedulers {
                 continue;
             }
             let client = PlacementServiceClient::new(self.peers.channel(&address)?);
-            match tokio::time::timeout(deadline, call(client)).await {
+            match tokio::time::timeout(PLACE_DEADLINE, call(client)).await {
                 Ok(Ok(answer)) => return Ok(answer.into_inner()),
                 Ok(Err(status)) if status.code() == Code::ResourceExhausted => return Err(status),
                 Ok(Err(status)) if !is_broken_connection(&status) => failure = status,

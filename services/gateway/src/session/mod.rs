@@ -11,6 +11,7 @@ mod history;
 mod listing;
 mod manual;
 mod prefix;
+mod purge;
 mod results;
 mod run;
 mod slots;

@@ -15,8 +15,8 @@ use std::{
 
 use parking_lot::RwLock;
 use rocksdb::{
-    BlockBasedOptions, Cache, DB, DBRecoveryMode, ErrorKind, LogLevel, Options, ReadOptions,
-    WriteBatch, WriteOptions,
+    BlockBasedOptions, BottommostLevelCompaction, Cache, CompactOptions, DB, DBRecoveryMode,
+    ErrorKind, LogLevel, Options, ReadOptions, WriteBatch, WriteOptions,
 };
 
 use super::{StoreError, decode, keys::Key, put, records::VERSION};
@@ -97,6 +97,14 @@ impl Database {
                 entries.next();
             }
             entries.status()
+        })
+    }
+
+    pub fn compact(&self) -> Result<(), StoreError> {
+        let mut options = CompactOptions::default();
+        options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
+        self.read(|db| {
+            db.flush().map(|()| db.compact_range_opt::<&[u8], &[u8]>(None, None, &options))
         })
     }
 

@@ -89,6 +89,11 @@ impl Store {
         self.database.id()
     }
 
+    /// Rewrites the files, so that they keep nothing that was deleted.
+    pub fn compact(&self) -> Result<(), StoreError> {
+        self.database.compact()
+    }
+
     pub fn session(&self, key: &SessionKey) -> Result<Option<Stored>, StoreError> {
         let Some(mut head) = self.get::<Head>(&Key::Head(key))? else { return Ok(None) };
         if head.log.name.is_empty() {

@@ -13,6 +13,7 @@ use futures::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
+use hearth_kvstore::Owner;
 use hearth_proto::v1::{self, FinishReason};
 use tokio::{
     sync::{OwnedSemaphorePermit, mpsc},
@@ -71,6 +72,11 @@ impl Generation {
 
     pub fn id(&self) -> ResponseId {
         self.visit.id
+    }
+
+    /// Whose purge removes what the turn leaves behind.
+    pub fn owner(&self) -> Owner {
+        self.visit.owner
     }
 
     /// Waits for the next step. Dropping the future loses nothing.
@@ -159,7 +165,7 @@ impl Generation {
     fn begin(&mut self, start: Start) -> &Start {
         self.start.get_or_insert_with(|| {
             if self.visit.caching.aside.is_none() {
-                self.metrics.count_prompt(&start);
+                self.metrics.count_prompt(&self.visit.tenant, &start);
                 self.metrics.count_compactions(&self.visit.caching.view.compactions);
             }
             self.ready.push_back(Step::Started(start.clone()));
@@ -200,7 +206,7 @@ impl Drop for Generation {
             let usage = self.start.take().unwrap_or_default().usage;
             return self.metrics.count_aside(&usage, self.reply.output_tokens);
         }
-        self.metrics.count_reply(self.reply.output_tokens, self.reply.ttft_ms);
+        self.metrics.count_reply(self.reply.output_tokens, self.reply.ttft_ms, self.visit.received);
         let ending = self.ending.take().unwrap_or(Ok(FinishReason::Cancelled));
         self.metrics.count_turn(ending.as_ref().copied());
     }

@@ -18,7 +18,7 @@ mod urgency;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use hearth_cluster::Peers;
+use hearth_cluster::{Peers, Purges};
 use hearth_context::{Conversation, Message, Renderer, topology::GlobalPrefixes};
 use hearth_proto::v1::{self, decode_response::Event};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -39,7 +39,7 @@ use crate::{
     Config,
     auth::TenantName,
     blocking,
-    cache::{Inquirer, Ledger, Memory, Recall, Visit},
+    cache::{BlockIds, Inquirer, Ledger, Memory, Recall, Visit},
     compaction::Policies,
     error::Error,
     lifecycle::Lifecycle,
@@ -63,6 +63,8 @@ pub struct Pipeline {
     admission: Arc<Semaphore>,
     idle_admission: Arc<Semaphore>,
     pub lifecycle: Lifecycle,
+    /// Those that this gateway has carried out.
+    pub purges: Purges,
     pub policies: Policies,
     /// What a drain waits for. Once it is closed, no turn starts.
     pub running: TaskTracker,
@@ -87,6 +89,7 @@ impl Pipeline {
             idle_admission: Arc::new(Semaphore::new(MAX_IDLE)),
             lifecycle: Lifecycle::new(config.peers.clone(), config.view.clone()),
             policies: config.cache.compaction.clone(),
+            purges: Purges::default(),
             running: TaskTracker::new(),
         }
     }
@@ -176,9 +179,21 @@ impl Pipeline {
 
     /// The turns of the session that has this name, or a turn with this id.
     pub fn explain(&self, tenant: &TenantName, name: &str) -> Result<v1::ExplainResponse, Error> {
-        self.memory.explain(tenant, name).ok_or_else(|| {
-            Error::NotFound(format!("this gateway remembers no session or response {name:?}"))
-        })
+        self.memory.explain(tenant, name).ok_or_else(|| not_remembered(name))
+    }
+
+    /// The whole blocks of that session's latest prompt.
+    pub fn latest_blocks(&self, tenant: &TenantName, name: &str) -> Result<Arc<BlockIds>, Error> {
+        self.memory.latest_blocks(tenant, name).ok_or_else(|| not_remembered(name))
+    }
+
+    pub fn forget_purged(&self, tenant: &TenantName) {
+        self.memory.forget_purged(tenant, &self.purges);
+        self.metrics.set_memory_bytes(self.memory.used_bytes());
+    }
+
+    pub fn running_turns(&self) -> usize {
+        MAX_TURNS - self.admission.available_permits()
     }
 
     fn admit(&self) -> Result<OwnedSemaphorePermit, Error> {
@@ -232,4 +247,8 @@ impl Pipeline {
             Event::Finish(reason) => Progress::Finished(reason.try_into().unwrap_or_default()),
         }
     }
+}
+
+fn not_remembered(name: &str) -> Error {
+    Error::NotFound(format!("this gateway remembers no session or response {name:?}"))
 }

@@ -7,10 +7,11 @@ use hearth_context::{ReplyRules, Tool, topology::Sharing};
 use hearth_kvstore::Scope;
 
 use super::{
-    CacheScope, Input, Options, OutputFormat, Pipeline, ResponseId, TurnRequest, dispatch::Work,
-    limits, reply::Reply,
+    CacheScope, Caching, Input, Options, OutputFormat, Pipeline, ResponseId, TurnRequest,
+    dispatch::Work, limits, reply::Reply,
 };
 use crate::{
+    auth::TenantName,
     cache::{Recall, Tokens, Visit},
     error::Error,
     lifecycle::Facts,
@@ -77,7 +78,7 @@ impl Plan {
                 && renderer.starts_in_thinking(recall.prompt().seam.latches()),
         };
         let work = Work {
-            scope: scope(pipeline, tenant.as_str(), caching.scope, &recall),
+            scope: scope(pipeline, &tenant, &caching, &recall, id),
             known_blocks: recall.known_blocks(),
             affinity: recall.affinity,
             sampling: options.seeded_sampling(),
@@ -95,6 +96,8 @@ impl Plan {
         let visit = Visit {
             id,
             tenant,
+            owner: work.scope.owner(),
+            purges: pipeline.purges.clone(),
             memory: Arc::clone(memory),
             caching,
             recall,
@@ -113,7 +116,14 @@ fn masked_tools(options: &Options, offered: &[Tool], recall: &Recall) -> Vec<Str
     options.masked_tools.iter().cloned().chain(removed.map(str::to_owned)).collect()
 }
 
-fn scope(pipeline: &Pipeline, tenant: &str, asked: CacheScope, recall: &Recall) -> Scope {
+fn scope(
+    pipeline: &Pipeline,
+    tenant: &TenantName,
+    caching: &Caching,
+    recall: &Recall,
+    id: ResponseId,
+) -> Scope {
+    let asked = caching.scope;
     let global_blocks = match (asked, &recall.first_tools) {
         (CacheScope::Widest, Some(tools)) => {
             pipeline.global_prefixes.global_blocks(Sharing::Global, tools, recall.prompt())
@@ -123,9 +133,17 @@ fn scope(pipeline: &Pipeline, tenant: &str, asked: CacheScope, recall: &Recall) 
         }
         _ => 0,
     };
+    let session = match &caching.session {
+        Some(name) => name.as_str().into(),
+        None => pipeline
+            .memory
+            .continued_session(tenant, recall)
+            .unwrap_or_else(|| id.to_string().into()),
+    };
+    let (epoch, writer) = pipeline.purges.epoch_and_writer(tenant.as_str(), &session);
     // No other turn draws the same epoch, so none reaches these blocks.
-    let purge_epoch = if asked == CacheScope::None { rand::random::<u64>().max(1) } else { 0 };
-    Scope { purge_epoch, global_blocks, ..Scope::new(tenant) }
+    let purge_epoch = if asked == CacheScope::None { rand::random::<u64>().max(1) } else { epoch };
+    Scope { tenant: tenant.as_str().to_owned(), purge_epoch, global_blocks, writer }
 }
 
 fn invalid(error: impl ToString) -> Error {

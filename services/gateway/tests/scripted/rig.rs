@@ -67,6 +67,7 @@ impl Rig {
             tenants: Tenants::default(),
             view: ClusterView { workers, schedulers },
             peers: Peers::new(ClusterSecret::random()),
+            purges: Default::default(),
             cache: Default::default(),
         })
         .unwrap();

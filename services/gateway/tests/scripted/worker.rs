@@ -109,11 +109,4 @@ impl PlacementService for Scheduler {
         let answer = self.answer.lock().clone();
         answer.unwrap_or_else(|| Err(Status::unavailable("no worker"))).map(Response::new)
     }
-
-    async fn get_cluster_usage(
-        &self,
-        _: Request<v1::GetClusterUsageRequest>,
-    ) -> Result<Response<v1::GetClusterUsageResponse>, Status> {
-        Err(Status::unavailable("no pool"))
-    }
 }

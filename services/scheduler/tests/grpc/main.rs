@@ -11,8 +11,8 @@ use hearth_kvstore::{Chain, KeyRoot, ModelIdentity, Pool, PoolConfig, Scope, Tok
 use hearth_proto::{
     encode_ids,
     v1::{
-        GetClusterUsageRequest, PlaceRequest, PlaceResponse,
-        placement_service_client::PlacementServiceClient, pool_service_server::PoolServiceServer,
+        PlaceRequest, PlaceResponse, placement_service_client::PlacementServiceClient,
+        pool_service_server::PoolServiceServer,
     },
 };
 use hearth_scheduler::{Disaggregate, Policy};
@@ -37,8 +37,13 @@ impl Cluster {
         let peers = Peers::new(secret.clone());
         let (members, membership) = watch::channel(Vec::new());
         let policy = Policy { disaggregate: mode, ..Policy::default() };
-        let routes =
-            hearth_scheduler::routes(membership, peers.clone(), policy, CancellationToken::new());
+        let routes = hearth_scheduler::routes(
+            membership,
+            peers.clone(),
+            policy,
+            Default::default(),
+            CancellationToken::new(),
+        );
         let client =
             PlacementServiceClient::new(peers.channel(&serve(routes, &secret).await).unwrap());
         Self { secret, members, client }
@@ -174,23 +179,6 @@ async fn a_worker_that_cannot_be_watched_is_still_placed() {
         draining: false,
     }]);
     cluster.place_until(|placement| placement.decode_address == address).await;
-
-    let usage = cluster.client.clone().get_cluster_usage(GetClusterUsageRequest {}).await;
-    assert_eq!(usage.unwrap_err().code(), Code::Unavailable);
-}
-
-#[tokio::test]
-async fn usage_counts_a_shared_pool_once() {
-    let cluster = Cluster::start(Disaggregate::Auto).await;
-    let shared = Worker::new(pool_holding(3));
-    cluster.join(Role::Prefill, &shared).await;
-    cluster.join(Role::Prefill, &shared).await;
-    cluster.join(Role::Decode, &Worker::new(pool_holding(4))).await;
-    cluster.place_until(|_| true).await;
-
-    let usage = cluster.client.clone().get_cluster_usage(GetClusterUsageRequest {}).await.unwrap();
-    let sums = usage.get_ref().tiers.iter().map(|tier| (tier.capacity_bytes, tier.used_bytes));
-    assert_eq!(sums.collect::<Vec<_>>(), [(2 * POOL_BLOCKS * BLOCK_BYTES, 7 * BLOCK_BYTES)]);
 }
 
 #[tokio::test]

@@ -12,10 +12,7 @@ use futures::{StreamExt, stream, stream::BoxStream};
 use hearth_kvstore::Pool;
 use hearth_proto::{
     BlockFeed,
-    v1::{
-        GetUsageRequest, GetUsageResponse, WatchBlocksRequest, WatchBlocksResponse, WorkerLoad,
-        pool_service_server::PoolService,
-    },
+    v1::{WatchBlocksRequest, WatchBlocksResponse, WorkerLoad, pool_service_server::PoolService},
 };
 use parking_lot::Mutex;
 use tonic::{Request, Response, Status};
@@ -73,15 +70,6 @@ impl PoolService for Worker {
             message.map(Ok)
         });
         Ok(Response::new(paced.boxed()))
-    }
-
-    async fn get_usage(
-        &self,
-        _: Request<GetUsageRequest>,
-    ) -> Result<Response<GetUsageResponse>, Status> {
-        let pool = self.pool();
-        let tiers = pool.usage().into_iter().map(Into::into).collect();
-        Ok(Response::new(GetUsageResponse { incarnation: pool.incarnation(), tiers }))
     }
 
     async fn trace_block(

@@ -15,7 +15,7 @@ mod writer;
 use std::sync::Arc;
 
 use axum::{
-    Extension, Json, Router,
+    Json, Router,
     extract::State,
     http::StatusCode,
     response::{IntoResponse, Response},
@@ -23,7 +23,8 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use self::{request::ResponsesRequest, store::Store, writer::Writer};
+pub use self::store::Store;
+use self::{request::ResponsesRequest, writer::Writer};
 use super::{body::Call, error::ApiError, hints, openai, sse};
 use crate::{
     Gateway, blocking,
@@ -34,15 +35,10 @@ pub fn routes() -> Router<Gateway> {
     Router::new()
         .route("/v1/responses", post(create))
         .route("/v1/responses/input_tokens", post(count_tokens))
-        .layer(Extension(Arc::new(Store::new())))
 }
 
-async fn create(
-    State(gateway): State<Gateway>,
-    Extension(store): Extension<Arc<Store>>,
-    mut call: Call,
-) -> Result<Response, ApiError> {
-    let mut request = read(&gateway, &store, &mut call).await?;
+async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Response, ApiError> {
+    let mut request = read(&gateway, &mut call).await?;
     let (conversation, marked) = request.take_conversation()?;
     let ResponsesRequest { options, cache, stream, origins, skipped, echo, mut to_store, .. } =
         request;
@@ -53,11 +49,12 @@ async fn create(
     let mut generation = openai::start(&gateway, turn).await?;
     let mut writer = Writer::new(generation.id(), gateway.model, origins, echo);
     // A response is stored before its client can hear that it has ended.
+    let (store, owner) = (gateway.responses, generation.owner());
     let mut keep = move |step: &Step| {
         if let Step::Ended(outcome) = step
             && let Some(exchange) = to_store.take()
         {
-            store.keep(&tenant, exchange, outcome);
+            store.keep(&tenant, owner, exchange, outcome);
         }
     };
 
@@ -78,24 +75,19 @@ async fn create(
 
 async fn count_tokens(
     State(gateway): State<Gateway>,
-    Extension(store): Extension<Arc<Store>>,
     mut call: Call,
 ) -> Result<Json<Value>, ApiError> {
-    let (conversation, _) = read(&gateway, &store, &mut call).await?.take_conversation()?;
+    let (conversation, _) = read(&gateway, &mut call).await?.take_conversation()?;
     let tokens = gateway.pipeline.count_tokens(&call.tenant, conversation, None).await?;
     Ok(Json(json!({ "object": "response.input_tokens", "input_tokens": tokens })))
 }
 
 /// The request, with the history of the response that it continues.
-async fn read(
-    gateway: &Gateway,
-    store: &Arc<Store>,
-    call: &mut Call,
-) -> Result<ResponsesRequest, ApiError> {
+async fn read(gateway: &Gateway, call: &mut Call) -> Result<ResponsesRequest, ApiError> {
     let mut request = call.parse(ResponsesRequest::parse).await?;
     openai::check_model(gateway, request.model.as_deref())?;
     if let Some(previous) = request.previous {
-        let (store, tenant) = (Arc::clone(store), call.tenant.clone());
+        let (store, tenant) = (Arc::clone(&gateway.responses), call.tenant.clone());
         let earlier = blocking::run(move || Ok(store.history(&tenant, previous))).await?;
         request.history.prepend(earlier.ok_or_else(|| {
             let message = "this gateway does not hold the response that `previous_response_id` \

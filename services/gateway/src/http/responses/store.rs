@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
+use hearth_cluster::Purges;
 use hearth_context::{Message, Part, Role};
+use hearth_kvstore::Owner;
 
 use crate::{
     auth::TenantName,
@@ -17,7 +19,10 @@ const CAPACITY_BYTES: usize = 64 << 20;
 /// How much larger parsed arguments are than their text.
 const ARGUMENTS_GROWTH: usize = 6;
 
-pub struct Store(Shelf<Arc<Exchange>>);
+pub struct Store {
+    exchanges: Shelf<(Arc<Exchange>, Owner)>,
+    purges: Purges,
+}
 
 /// A request's own input, and then its reply.
 pub struct Exchange {
@@ -26,11 +31,21 @@ pub struct Exchange {
 }
 
 impl Store {
-    pub fn new() -> Self {
-        Self(Shelf::new(CAPACITY_BYTES))
+    pub fn new(purges: Purges) -> Self {
+        Self { exchanges: Shelf::new(CAPACITY_BYTES), purges }
     }
 
-    pub fn keep(&self, tenant: &TenantName, mut exchange: Exchange, outcome: &Outcome) {
+    pub fn forget_purged(&self, tenant: &TenantName) {
+        self.exchanges.retain(Key::root(tenant), |_, (_, owner)| !self.purges.covers(owner));
+    }
+
+    pub fn keep(
+        &self,
+        tenant: &TenantName,
+        owner: Owner,
+        mut exchange: Exchange,
+        outcome: &Outcome,
+    ) {
         if outcome.output_tokens > 0 {
             let reply = Message::with_parts(Role::Assistant, outcome.message.parts.clone());
             exchange.messages.push(reply);
@@ -38,14 +53,18 @@ impl Store {
         let parts = exchange.messages.iter().flat_map(|message| &message.parts);
         let bytes = exchange.messages.capacity() * size_of::<Message>()
             + parts.map(part_bytes).sum::<usize>();
-        self.0.put(key(tenant, outcome.id), Arc::new(exchange), bytes);
+        self.exchanges.put(key(tenant, outcome.id), (Arc::new(exchange), owner), bytes);
+        // Afterwards, so that a purge which comes meanwhile finds it.
+        if self.purges.covers(&owner) {
+            self.exchanges.remove(key(tenant, outcome.id));
+        }
     }
 
     /// The conversation up to the end of response `id`.
     pub fn history(&self, tenant: &TenantName, id: ResponseId) -> Option<Vec<Message>> {
         let (mut chain, mut next) = (Vec::new(), Some(id));
         while let Some(id) = next {
-            let exchange = self.0.get(key(tenant, id))?;
+            let (exchange, _) = self.exchanges.get(key(tenant, id))?;
             next = exchange.previous;
             chain.push(exchange);
         }

@@ -200,11 +200,11 @@ async fn a_cut_call_is_incomplete_and_an_eviction_is_named() {
 
 #[test]
 fn a_stored_chain_is_whole_or_absent_and_is_its_tenants_alone() {
-    let (store, red) = (Store::new(), TenantName::unchecked("red"));
+    let (store, red) = (Store::new(Default::default()), TenantName::unchecked("red"));
     let keep = |previous: Option<ResponseId>| {
         let fields = json!({ "previous_response_id": previous.map(|id| format!("resp_{id}")) });
         let outcome = outcome(StopReason::EndTurn);
-        store.keep(&red, parse(fields).unwrap().to_store.unwrap(), &outcome);
+        store.keep(&red, Default::default(), parse(fields).unwrap().to_store.unwrap(), &outcome);
         outcome.id
     };
     let second = keep(Some(keep(None)));

@@ -1,0 +1,69 @@
+//! Quotas, `pin` and `drain`.
+
+use super::{ODD, ask, command, held, hits, row, write_config};
+use crate::{
+    cluster::{Cluster, await_members, placements},
+    server::{Site, error_of, eventually},
+};
+
+#[tokio::test]
+async fn a_quota_costs_only_its_tenant_and_spares_a_pin() {
+    const QUOTA_BYTES: u64 = 128 << 10;
+    let site = Site::shared().await;
+    let config = write_config(&site, "pool_bytes = '128KiB'\npin_bytes = '80KiB'\n");
+    let server = site.up(&["--engine", "sim", "--sim", "cost=0", "--config", &config]).await;
+    let pin = |session| ["pin", session, "--tenant", "red"];
+    hits(&server, "odd-key", "other", "One").await;
+    for topic in ["Pinned", "Refused"] {
+        hits(&server, "red-key", topic, topic).await;
+    }
+    let pinned = ask(&server, &pin("Pinned")).await;
+    let leased = async || held(&server, "red", "nvme", "leased_bytes").await;
+    eventually("the pin is counted", async || pinned["bytes"] == leased().await).await;
+    assert!(error_of(command(&server, &pin("Refused"))).await.contains("pin_bytes"));
+    assert!(error_of(command(&server, &pin("Unknown"))).await.contains("remembers no"));
+
+    for topic in ["One", "Two", "Three"] {
+        hits(&server, "red-key", topic, topic).await;
+    }
+    for tier in ["dram", "nvme"] {
+        let is_within = async || held(&server, "red", tier, "used_bytes").await <= QUOTA_BYTES;
+        eventually("the tenant is within its quota", is_within).await;
+    }
+    let evictions = ask(&server, &["evictions"]).await;
+    assert!(row(&evictions["evictions"], "reason", "quota")["blocks"].as_u64() > Some(20));
+    assert!(hits(&server, "red-key", "Pinned", "Pinned").await > 10);
+    assert!(hits(&server, "odd-key", "other", "One").await > 10);
+    assert_eq!(held(&server, ODD, "nvme", "leased_bytes").await, 0);
+
+    ask(&server, &[&pin("Pinned")[..], &["--release"]].concat()).await;
+    assert_eq!(leased().await, 0);
+}
+
+#[tokio::test]
+async fn a_drained_worker_hands_on_its_sessions_and_stays_out_of_service() {
+    let site = Site::shared().await;
+    let cluster = Cluster::simulated(&site).await;
+    let (gateway, first, second) = tokio::join!(
+        cluster.gateway(&[]),
+        cluster.worker("both", &[]),
+        cluster.worker("both", &[])
+    );
+    await_members(&[&gateway, &first, &second], &[("both", 2)]).await;
+    hits(&gateway, "", "s", "One").await;
+    let holder = placements(&gateway, "decode").remove(0);
+    let (drained, heir) =
+        if holder == first.address("listen") { (first, second) } else { (second, first) };
+
+    assert!(error_of(command(&gateway, &["drain", "127.0.0.1"])).await.contains("add the port"));
+    assert_eq!(ask(&gateway, &["drain", &holder]).await["drained"], holder);
+    await_members(&[&gateway], &[("both", 1)]).await;
+    assert!(hits(&gateway, "", "s", "One").await > 10);
+    assert_eq!(placements(&gateway, "decode")[1], heir.address("listen"));
+    let status = ask(&gateway, &["status"]).await;
+    assert_eq!(row(&status["members"], "address", &holder)["state"], "draining");
+    assert!(
+        error_of(command(&gateway, &["drain", heir.address("listen")])).await.contains("--force")
+    );
+    drained.stop().await;
+}
