@@ -123,7 +123,7 @@ impl Chain {
         purge_stamp: u64,
     ) -> Self {
         let writer = kvstore::Writer { session, purge_stamp };
-        let scope = Scope { tenant, purge_epoch, global_blocks, writer };
+        let scope = Scope { purge_epoch, global_blocks, writer, ..Scope::new(tenant) };
         Self { root: KeyRoot::from_bytes(root), scope }
     }
 

@@ -148,5 +148,5 @@ def test_a_load_that_loses_its_pool_fails_and_is_not_tried_for_ever(pool: Pool) 
     assert not request.load(200), "blocks that went after the lookup are a failure too"
     Request(pool.client(), FULL, tokens).compute(200)
     assert request.look_up() == 0
-    request.compute(8)
+    request.progress.run()
     assert request.look_up() == 200, "a request that is preempted may load again"

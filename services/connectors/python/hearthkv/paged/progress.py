@@ -42,6 +42,8 @@ class Progress:
         self._keys = {group.block_tokens: Keys() for group in groups}
         # For each group, the blocks that were found in the pool or have been offered to it.
         self._saved = [0] * len(groups)
+        # Kept while the request waits for room, since it is then looked up at every step.
+        self._chains: list[tuple[Keys, int, int | None]] = []
         self._held_tokens = 0
         self._loads = 0
 
@@ -52,17 +54,17 @@ class Progress:
         if self._loads >= MOST_LOADS:
             return 0
         self._saved = [0] * len(self._groups)
-        chains = [
+        self._chains = self._chains or [
             (keys.part(number, shard), group.block_tokens, group.window_tokens)
             for number, group in enumerate(self._groups)
             for keys in [self._leading_keys(group, total_tokens)]
             for shard in group.shards
         ]
-        ends = client.resumable(chains)
+        ends = client.resumable(self._chains)
         stored_tokens = max(ends, default=0)
         self._saved = [stored_tokens // group.block_tokens for group in self._groups]
         if stored_tokens < held_tokens:
-            ends = client.resumable(chains, held_tokens)
+            ends = client.resumable(self._chains, held_tokens)
         useful = [end for end in ends if held_tokens < end < total_tokens]
         return max(useful, default=held_tokens) - held_tokens
 
@@ -75,9 +77,12 @@ class Progress:
             moves += self._moves(table, number, keys, self._held_tokens // group.block_tokens)
         return moves
 
+    def run(self) -> None:
+        """The request is scheduled. If it is preempted, it will have more tokens to look up."""
+        self._chains, self._loads = [], 0
+
     def save(self, table: PageTable, computed_tokens: int) -> list[Move]:
         """What the pool lacks of the tokens that are computed by the end of this step."""
-        self._loads = 0
         moves = []
         for number, group in enumerate(self._groups):
             if computed_tokens // group.block_tokens > self._saved[number]:

@@ -36,7 +36,7 @@ class Names:
             model.hf_config.to_dict(),
             model.max_model_len,
             dtype=model.dtype,
-            quantization=model.quantization,
+            quantization=[model.quantization, model.quantization_config],
             # A draft's layers are in the pages too. Its mistakes cost only time.
             draft=draft and [draft.method, draft.model],
         )
@@ -79,7 +79,8 @@ class Names:
         return naming
 
     def _by_hashes(self, request: Request, adapter: str) -> Naming:
-        namespace = Namespace(self.root.hex(), adapter, ascii(request.cache_salt or ""))
+        tenant = (request.cache_salt or "").encode(errors="replace").decode()
+        namespace = Namespace(self.root.hex(), adapter, tenant)
 
         def naming(known: Keys, block_tokens: int, blocks: int) -> Keys:
             # A hash covers its whole prefix, so a block of several takes the last.

@@ -87,9 +87,13 @@ class Planner:
         has_room = (
             sum(len(save.pages) for save in self._saves.values()) < len(self._pool.blocks) / 2
         )
-        if has_room and self._config.kv_transfer_config.is_kv_producer:
-            for request_id, tokens in step.num_scheduled_tokens.items():
-                self._save(self._tracked.get(request_id), tokens)
+        saves = has_room and self._config.kv_transfer_config.is_kv_producer
+        for request_id, tokens in step.num_scheduled_tokens.items():
+            tracked = self._tracked.get(request_id)
+            if tracked and tracked.progress:
+                tracked.progress.run()
+                if saves:
+                    self._save(tracked.request, tracked.progress, tokens)
         plan, self._plan = self._plan, Plan()
         return plan
 
@@ -141,13 +145,10 @@ class Planner:
             local_tokens = min(tracked.local_tokens, cached_tokens)
             self._events.append(worker.HearthScheduled(attempt, cached_tokens, local_tokens))
 
-    def _save(self, tracked: Tracked | None, scheduled_tokens: int) -> None:
-        if tracked is None or tracked.progress is None:
-            return
-        request = tracked.request
+    def _save(self, request: Request, progress: Progress, scheduled_tokens: int) -> None:
         # Beyond the known tokens lie drafts, which may yet be rejected.
         computed_tokens = min(request.num_computed_tokens + scheduled_tokens, request.num_tokens)
-        if moves := tracked.progress.save(self._table(request), computed_tokens):
+        if moves := progress.save(self._table(request), computed_tokens):
             pages = [self._pool.blocks[page] for move in moves for page in move.pages]
             self._pool.touch(pages)
             number = next(self._save_numbers)
