@@ -143,7 +143,7 @@ fn scope(
     let (epoch, writer) = pipeline.purges.epoch_and_writer(tenant.as_str(), &session);
     // No other turn draws the same epoch, so none reaches these blocks.
     let purge_epoch = if asked == CacheScope::None { rand::random::<u64>().max(1) } else { epoch };
-    Scope { tenant: tenant.as_str().to_owned(), purge_epoch, global_blocks, writer }
+    Scope { purge_epoch, global_blocks, writer, ..Scope::new(tenant.as_str()) }
 }
 
 fn invalid(error: impl ToString) -> Error {
