@@ -4,6 +4,7 @@
 # `make wheel` builds the Python package hearthkv into target/wheels.
 # `make vllm-connector-test VLLM_ENV=DIR` and `make sglang-test SGLANG_ENV=DIR` test it in those
 # engines, given a Python environment that has one.
+# `make vllm-test VLLM_ENV=DIR` runs a gateway and workers beside two real vLLM servers.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 # `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
@@ -15,7 +16,7 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 CARGO := env cargo
 
 .PHONY: run test sdk-test python-tools cuda gpu-bundle rdma-test setup
-.PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test sglang-test
+.PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test vllm-test sglang-test
 .PHONY: dist image image-cuda image-vllm chart-test kube-test
 
 run: setup
@@ -59,6 +60,11 @@ hearthkv-test: hearthkv debug-build
 vllm-connector-test: hearthkv debug-build
 	$(if $(VLLM_ENV),,$(error set VLLM_ENV to a Python environment that has vLLM))
 	$(HEARTHKV_TEST) $(CONNECTORS)/tests/engines/test_vllm.py
+
+vllm-test: hearthkv
+	$(if $(VLLM_ENV),,$(error set VLLM_ENV to a Python environment that has vLLM))
+	PYTHONPATH=$(abspath $(HEARTHKV)) VLLM_ENV=$(abspath $(VLLM_ENV)) \
+		$(CARGO) test --locked -p hearth --test system vllm::real -- --ignored
 
 sglang-test: hearthkv debug-build
 	$(if $(SGLANG_ENV),,$(error set SGLANG_ENV to a Python environment that has SGLang and pytest))

@@ -30,3 +30,4 @@ mod sharing;
 mod simulate_cluster;
 mod simulate_pool;
 mod tenants;
+mod vllm;

@@ -78,7 +78,7 @@ async fn two_models_share_a_cluster_and_a_gateway_needs_no_weights() {
 }
 
 /// The test model's tokenizer, with other settings and no weights.
-async fn write_other_model(folder: &Path) {
+pub async fn write_other_model(folder: &Path) {
     let (owner, name) = MODEL.split_once('/').unwrap();
     let repository = hf_hub::HFClient::new().unwrap().model(owner, name);
     let cached = repository.snapshot_download().local_files_only(true).send().await.unwrap();

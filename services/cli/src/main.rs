@@ -46,7 +46,7 @@ enum Command {
     Scheduler(Observed<scheduler::Args>),
     /// Compute a model and hold a share of the KV pool, as part of a cluster
     #[command(arg = config_file::flag())]
-    Worker(Observed<worker::Args>),
+    Worker(Box<Observed<worker::Args>>),
     /// Lend a KV pool to vLLM, SGLang or Python, with no cluster
     #[command(arg = config_file::flag())]
     Store(Observed<store::Args>),

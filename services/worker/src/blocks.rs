@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream, stream::BoxStream};
-use hearth_kvstore::{Departure, Pool, Watch};
+use hearth_kvstore::{Departure, Pool};
 use hearth_proto::{
     BlockFeed, HEARTBEAT, decode_ids,
     v1::{
@@ -15,7 +15,11 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
-use crate::load::{Load, Reports};
+use crate::{
+    Vllm,
+    load::{Load, Reports},
+    watch::Watch,
+};
 
 /// Changes are gathered for this long: a scheduler needs them by the next turn, not the next token.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
@@ -26,6 +30,8 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Blocks {
     pub pool: Pool,
+    /// Its own cache counts as the tier HBM.
+    pub vllm: Option<Vllm>,
     pub load: Load,
     pub started: Instant,
     pub shutdown: CancellationToken,
@@ -50,8 +56,10 @@ impl PoolService for Blocks {
         &self,
         _: Request<WatchBlocksRequest>,
     ) -> Result<Response<Self::WatchBlocksStream>, Status> {
+        // Schedulers place nothing on a worker whose stream has ended.
+        let alive = self.vllm.as_ref().map(Vllm::alive).transpose()?.unwrap_or_default();
         let feed = Feed {
-            watch: self.pool.watch(),
+            watch: Watch::new(self.pool.clone(), self.vllm.clone()),
             reports: self.load.reports(),
             started: self.started,
             numbering: BlockFeed::new(self.pool.incarnation()),
@@ -65,7 +73,7 @@ impl PoolService for Blocks {
         });
         let messages =
             batches.flatten().map(Ok).take_until(self.shutdown.clone().cancelled_owned());
-        Ok(Response::new(messages.boxed()))
+        Ok(Response::new(messages.take_until(alive.cancelled_owned()).boxed()))
     }
 
     async fn trace_block(
@@ -81,7 +89,8 @@ impl PoolService for Blocks {
         Ok(Response::new(TraceBlockResponse {
             incarnation: self.pool.incarnation(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
-            is_held: self.pool.locate(&ids)[0].is_some(),
+            is_held: self.pool.locate(&ids)[0].is_some()
+                || self.vllm.as_ref().is_some_and(|vllm| vllm.holds(&id)),
             departure,
         }))
     }

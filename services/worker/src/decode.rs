@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Instant};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use hearth_cluster::Peers;
-use hearth_engine::{Event, Stage};
+use hearth_engine::{Engine, Event, Stage};
 use hearth_proto::v1::{
     self, DecodeRequest, DecodeResponse, decode_response::Event as Reply,
     decode_service_server::DecodeService,
@@ -55,7 +55,11 @@ impl Decoder {
     async fn start(self, job: Job, message: v1::Job, prefiller: String) -> Result<Replies, Status> {
         if !prefiller.is_empty() {
             let awaiting = self.local.load.awaiting(&job.attempt_id, job.request.prompt.len());
-            match HandOff::request(&self.local, &self.peers, &prefiller, &job, message).await {
+            let (exchange, prompt) = (self.local.exchange.clone(), job.prompt(&self.local.engine));
+            if exchange.is_some() {
+                prefetch(&self.local.engine, &job);
+            }
+            match HandOff::request(exchange, &self.peers, &prefiller, &prompt, message).await {
                 Ok(hand_off) => return Ok(self.take_over(job, hand_off, awaiting)),
                 Err(status) => {
                     self.metrics.failed_hand_offs.inc();
@@ -80,6 +84,12 @@ impl Decoder {
         });
         stream::iter(opening).map(Ok).chain(rest.try_flatten()).boxed()
     }
+}
+
+/// Raises what the decoder already has in its slower tiers, while the prompt is computed elsewhere.
+fn prefetch(engine: &Engine, job: &Job) {
+    let (engine, ids) = (engine.clone(), Arc::clone(&job.request.ids));
+    tokio::task::spawn_blocking(move || engine.prefetch(&ids));
 }
 
 fn replies(job: Submitted) -> impl Stream<Item = Result<Reply, Status>> {

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use hearth_cluster::{Member, Peers};
 use hearth_kvstore::{
-    BLOCK_TOKENS, BlockId, Pinned, Pool, Prospect,
+    BLOCK_TOKENS, BlockId, Part, Pinned, Pool, Prospect,
     transfer::{Cancel, Fetched, Holder, Stored, TransferError},
 };
 use hearth_proto::v1;
@@ -24,6 +24,7 @@ pub struct Exchange(Arc<Shared>);
 
 struct Shared {
     pool: Pool,
+    parts: Arc<[Part]>,
     link: Transfer,
     services: Peers,
     metrics: Arc<Metrics>,
@@ -35,7 +36,7 @@ struct Shared {
 #[derive(Default)]
 pub struct Arrived {
     /// The prefix's blocks in DRAM, as far as they could be had.
-    _pins: Vec<Pinned>,
+    pins: Vec<Pinned>,
     /// The tokens of those that came from a peer.
     pub moved_tokens: usize,
 }
@@ -56,12 +57,23 @@ impl Drop for CancelOnDrop {
 }
 
 impl Exchange {
-    pub fn new(pool: Pool, link: Transfer, services: Peers, metrics: Arc<Metrics>) -> Self {
-        Self(Arc::new(Shared { pool, link, services, metrics, recent: Mutex::default() }))
+    pub fn new(
+        pool: Pool,
+        parts: Arc<[Part]>,
+        link: Transfer,
+        services: Peers,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self(Arc::new(Shared { pool, parts, link, services, metrics, recent: Mutex::default() }))
     }
 
     pub fn pool(&self) -> &Pool {
         &self.0.pool
+    }
+
+    /// The objects that make up each block.
+    pub fn parts(&self) -> impl Iterator<Item = Part> + '_ {
+        self.0.parts.iter().copied()
     }
 
     pub fn metrics(&self) -> &Metrics {
@@ -84,7 +96,7 @@ impl Exchange {
     /// How long a token's KV takes to arrive. 0 until some has.
     pub fn token_seconds(&self) -> f64 {
         let (seconds, tokens) = *self.0.recent.lock();
-        if tokens > 0.0 { seconds / tokens } else { 0.0 }
+        if tokens > 0.0 { seconds / tokens * self.0.parts.len() as f64 } else { 0.0 }
     }
 
     /// Runs transfers where they may block. `None` if the runtime is stopping.
@@ -99,17 +111,32 @@ impl Exchange {
 
     /// Brings in those of a prompt's leading blocks that `holders` have and no tier here does.
     pub async fn fetch(&self, prompt: &Arc<Prompt>, holders: Vec<v1::Holder>) -> Arrived {
+        let mut all = Arrived::default();
+        for part in self.0.parts.iter() {
+            let Arrived { pins, moved_tokens } = self.fetch_part(prompt, *part, &holders).await;
+            all.pins.extend(pins);
+            all.moved_tokens = all.moved_tokens.max(moved_tokens);
+        }
+        all
+    }
+
+    async fn fetch_part(
+        &self,
+        prompt: &Arc<Prompt>,
+        part: Part,
+        holders: &[v1::Holder],
+    ) -> Arrived {
         let offered = holders.iter().map(|holder| holder.blocks as usize).max().unwrap_or(0);
-        let ids = prompt.leading_ids(offered);
+        let ids: Vec<_> = prompt.leading_ids(offered).iter().map(|id| id.part(part)).collect();
         let offered = ids.len();
         let Some(first) = self.pool().locate(&ids).iter().position(Option::is_none) else {
             return Arrived::default();
         };
-        let holders: Vec<_> = (holders.into_iter())
+        let holders: Vec<_> = (holders.iter())
             .filter(|holder| holder.blocks as usize > first)
             .filter(|holder| holder.transfer_address != self.address())
             .map(|holder| Holder {
-                address: holder.transfer_address,
+                address: holder.transfer_address.clone(),
                 blocks: (holder.blocks as usize).min(offered) - first,
             })
             .collect();
@@ -118,12 +145,13 @@ impl Exchange {
             // The head of a chain that has lost its end is the next to go, and making room for the
             // rest would evict it.
             let head = exchange.pool().pin_many(&ids[..first]);
-            let fetched =
-                exchange.0.link.peers.fetch(&prompt.keys(first..offered), &holders, cancel);
+            let keys: Vec<_> =
+                prompt.keys(first..offered).iter().map(|key| key.part(part)).collect();
+            let fetched = exchange.0.link.peers.fetch(&keys, &holders, cancel);
             let Fetched { blocks, moved_blocks, elapsed, .. } = fetched;
             let moved_tokens = moved_blocks * BLOCK_TOKENS;
             exchange.observe(moved_tokens, elapsed);
-            Arrived { _pins: head.into_iter().flatten().chain(blocks).collect(), moved_tokens }
+            Arrived { pins: head.into_iter().flatten().chain(blocks).collect(), moved_tokens }
         });
         fetching.await.unwrap_or_default()
     }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use hearth_cluster::Peers;
-use hearth_engine::{Engine, Lease, Request};
+use hearth_engine::{Engine, Lease};
 use hearth_kvstore::{BLOCK_TOKENS, BlockId};
 use hearth_proto::{
     abridged, decode_ids,
@@ -21,8 +21,6 @@ use tonic::{Status, Streaming};
 
 use crate::{
     exchange::{Arrived, Exchange},
-    job::Job,
-    prefill::Prefiller,
     prompt::Prompt,
 };
 
@@ -36,29 +34,28 @@ pub struct HandOff {
 }
 
 impl HandOff {
-    /// Has the worker at `address` compute `job`, and waits until it has.
+    /// Has the worker at `address` compute the job in `message`, and waits until it has.
     pub async fn request(
-        local: &Prefiller,
+        exchange: Option<Exchange>,
         peers: &Peers,
         address: &str,
-        job: &Job,
+        prompt: &Arc<Prompt>,
         mut message: v1::Job,
     ) -> Result<Self, Status> {
         let client = PrefillServiceClient::new(peers.channel(address)?);
-        let Request { prompt: tokens, scope, ids, .. } = &job.request;
+        let Prompt { root, scope, tokens, ids } = &**prompt;
         // What this worker was spared, the prefill worker may have seen too.
         let sent_blocks = message.prompt.take().map_or(0, |sent| sent.tokens.len() / BLOCK_TOKENS);
         let prefill = abridged(ids.len() + 1 - sent_blocks, |skipped| {
-            let (root, rest) = (local.engine.key_root(), tokens[skipped * BLOCK_TOKENS..].to_vec());
-            let prompt = Some(v1::Prompt::without(skipped, root, scope, ids, rest));
+            let rest = tokens[skipped * BLOCK_TOKENS..].to_vec();
+            let prompt = Some(v1::Prompt::without(skipped, *root, scope, ids, rest));
             let (mut client, job) = (client.clone(), v1::Job { prompt, ..message.clone() });
             async move { client.prefill(PrefillRequest { job: Some(job) }).await }
         });
         let mut lease = prefill.await?.into_inner();
         let (offer, offers) = watch::channel(v1::Holder::default());
-        let pulling = local.exchange.clone().map(|exchange| {
-            prefetch(&local.engine, job);
-            let pull = pull(exchange, job.prompt(&local.engine), job.holders.clone(), offers);
+        let pulling = exchange.map(|exchange| {
+            let pull = pull(exchange, Arc::clone(prompt), message.holders.clone(), offers);
             AbortOnDropHandle::new(tokio::spawn(pull))
         });
         while let Some(PrefillResponse { transfer_address, event }) = lease.message().await? {
@@ -66,7 +63,7 @@ impl HandOff {
                 Some(Event::ReadyBlocks(blocks)) => {
                     offer.send_replace(v1::Holder { transfer_address, blocks });
                 }
-                Some(Event::HandOff(hand_off)) if hand_off.attempt_id == job.attempt_id => {
+                Some(Event::HandOff(hand_off)) if hand_off.attempt_id == message.attempt_id => {
                     let ids = decode_ids(&hand_off.block_ids)?;
                     offer.send_replace(v1::Holder { transfer_address, blocks: ids.len() as u32 });
                     let (usage, first_token) =
@@ -79,12 +76,14 @@ impl HandOff {
         Err(Status::data_loss("the stream held no hand-off for this attempt"))
     }
 
+    /// Waits for the last blocks.
+    pub async fn arrival(&mut self) -> Option<Arrived> {
+        self.pulling.take()?.await.ok()
+    }
+
     /// Waits for the last blocks, and holds them here before the lease on them ends.
-    pub async fn take(self, engine: &Engine) -> Lease {
-        let _arrived = match self.pulling {
-            Some(pulling) => pulling.await.ok(),
-            None => None,
-        };
+    pub async fn take(mut self, engine: &Engine) -> Lease {
+        let _arrived = self.arrival().await;
         let held = engine.hold(&self.ids);
         tracing::debug!(leased = self.ids.len(), taken = held.ids().len(), "took a hand-off");
         held
@@ -109,10 +108,4 @@ async fn pull(
         drop(arrived);
         let _ = offers.changed().await;
     }
-}
-
-/// Raises what the decoder already has in its slower tiers, while the prompt is computed elsewhere.
-fn prefetch(engine: &Engine, job: &Job) {
-    let (engine, ids) = (engine.clone(), Arc::clone(&job.request.ids));
-    tokio::task::spawn_blocking(move || engine.prefetch(&ids));
 }

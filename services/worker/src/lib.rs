@@ -10,6 +10,7 @@
 mod bequest;
 mod blocks;
 mod chains;
+mod compute;
 mod decode;
 mod exchange;
 mod grammars;
@@ -24,6 +25,8 @@ mod prefill;
 mod prompt;
 mod report_metrics;
 mod spill;
+mod vllm;
+mod watch;
 
 use std::{
     fmt,
@@ -32,14 +35,14 @@ use std::{
 };
 
 use hearth_cluster::{Membership, Peers, Purges, Role};
-use hearth_context::Renderer;
-use hearth_engine::Engine;
 use hearth_kvstore::{Pool, transfer};
 use hearth_proto::Passages;
 use hearth_proto::v1::{
-    decode_service_server::DecodeServiceServer, lifecycle_service_server::LifecycleServiceServer,
-    node_service_server::NodeServiceServer, pool_service_server::PoolServiceServer,
-    prefill_service_server::PrefillServiceServer,
+    decode_service_server::{DecodeService, DecodeServiceServer},
+    lifecycle_service_server::LifecycleServiceServer,
+    node_service_server::NodeServiceServer,
+    pool_service_server::PoolServiceServer,
+    prefill_service_server::{PrefillService, PrefillServiceServer},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -59,6 +62,10 @@ use self::{
     report_metrics::ReportMetrics,
     spill::Spiller,
 };
+pub use self::{
+    compute::Compute,
+    vllm::{Description, Unfit, Vllm},
+};
 
 /// How long a drain lets replies run. Gateways continue longer ones on another worker.
 const GRACE: Duration = Duration::from_secs(10);
@@ -68,9 +75,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(20);
 /// What a worker is made of.
 pub struct Config {
     /// `None` for a store.
-    pub engine: Option<Engine>,
-    /// The model's tokenizer, for replies that have a grammar. `None` for a store.
-    pub renderer: Option<Arc<Renderer>>,
+    pub engine: Option<Compute>,
     /// The engine's pool, or the one that a store lends.
     pub pool: Pool,
     /// Which services it offers.
@@ -108,15 +113,17 @@ pub struct Worker {
 impl Worker {
     /// Starts its background work on the current runtime.
     pub fn start(config: Config) -> Self {
-        let Config { engine, renderer, pool, role, peers, transfer, purges, shutdown } = config;
+        let Config { engine, pool, role, peers, transfer, purges, shutdown } = config;
         let metrics = Arc::new(Metrics::new(transfer.as_ref().map(|link| link.peers.clone())));
-        let exchange =
-            transfer.map(|link| Exchange::new(pool.clone(), link, peers.clone(), metrics.clone()));
+        let parts = compute::parts(engine.as_ref());
+        let exchange = transfer.map(|link| {
+            Exchange::new(pool.clone(), parts.clone(), link, peers.clone(), metrics.clone())
+        });
         let (intake, load) = (Intake::default(), Load::new(engine.clone(), exchange.clone()));
         let bequest = exchange.clone().map(|exchange| Bequest {
             exchange,
             role,
-            key_root: engine.as_ref().map(|engine| engine.key_root()),
+            key_root: engine.as_ref().map(Compute::key_root),
         });
 
         let passages = Passages::default();
@@ -125,39 +132,40 @@ impl Worker {
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(lifecycle.clone().run()));
 
         let started = Instant::now();
+        let vllm = engine.as_ref().and_then(Compute::vllm).cloned();
         let node = Node {
             pool: pool.clone(),
+            vllm: vllm.clone(),
+            parts,
             load: load.clone(),
             hits: Hits::default(),
-            sweeper: Sweeper::new(pool.clone(), purges, passages.clone()),
+            sweeper: Sweeper::new(pool.clone(), purges, passages.clone(), vllm.clone()),
             started,
             drain: exchange.is_some().then(DrainSignals::default),
         };
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(node.sweeper.clone().run()));
-        let blocks = Blocks { pool, load: load.clone(), started, shutdown: shutdown.clone() };
+        let blocks = Blocks { pool, vllm, load: load.clone(), started, shutdown: shutdown.clone() };
         let mut routes = Routes::new(PoolServiceServer::new(blocks))
             .add_service(NodeServiceServer::new(node.clone()))
             .add_service(LifecycleServiceServer::new(lifecycle));
-        if let Some((engine, renderer)) = engine.zip(renderer) {
-            if let Some(exchange) = exchange.clone() {
-                tokio::spawn(shutdown.run_until_cancelled_owned(Spiller::new(exchange).run()));
+        if let Some(exchange) = exchange.clone().filter(|_| engine.is_some()) {
+            tokio::spawn(shutdown.run_until_cancelled_owned(Spiller::new(exchange).run()));
+        }
+        match (engine, exchange) {
+            (Some(Compute::BuiltIn(engine, renderer)), exchange) => {
+                let (grammars, intake, hits) =
+                    (Grammars::new(renderer), intake.clone(), node.hits.clone());
+                let prefiller =
+                    Prefiller { engine, grammars, passages, load, intake, hits, exchange };
+                let decoder = Decoder { local: prefiller.clone(), peers, metrics: metrics.clone() };
+                routes = with_phases(routes, role, prefiller, decoder);
             }
-            let prefiller = Prefiller {
-                engine,
-                grammars: Grammars::new(renderer),
-                passages,
-                load: load.clone(),
-                intake: intake.clone(),
-                hits: node.hits.clone(),
-                exchange,
-            };
-            if role.prefills() {
-                routes = routes.add_service(PrefillServiceServer::new(prefiller.clone()));
+            (Some(Compute::Vllm(vllm)), Some(exchange)) => {
+                let (intake, hits) = (intake.clone(), node.hits.clone());
+                let service = vllm::Service { vllm, passages, load, intake, hits, exchange, peers };
+                routes = with_phases(routes, role, service.clone(), service);
             }
-            if role.decodes() {
-                let decoder = Decoder { local: prefiller, peers, metrics: metrics.clone() };
-                routes = routes.add_service(DecodeServiceServer::new(decoder));
-            }
+            (Some(Compute::Vllm(_)), None) | (None, _) => {}
         }
         Self { routes, intake, node, metrics, bequest }
     }
@@ -204,4 +212,20 @@ impl Worker {
     pub fn pool_metrics(&self) -> Result<String, fmt::Error> {
         ReportMetrics::of(&self.node).text()
     }
+}
+
+/// Adds the services that `role` offers.
+fn with_phases(
+    mut routes: Routes,
+    role: Role,
+    prefiller: impl PrefillService,
+    decoder: impl DecodeService,
+) -> Routes {
+    if role.prefills() {
+        routes = routes.add_service(PrefillServiceServer::new(prefiller));
+    }
+    if role.decodes() {
+        routes = routes.add_service(DecodeServiceServer::new(decoder));
+    }
+    routes
 }

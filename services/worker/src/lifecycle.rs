@@ -4,8 +4,7 @@
 use std::time::{Duration, Instant};
 
 use hearth_cluster::Peers;
-use hearth_engine::Engine;
-use hearth_kvstore::{BlockId, Hint, Pool, SessionId, Tier, TurnId, Waiting};
+use hearth_kvstore::{BlockId, Hint, Pool, SessionId, Tier, Turn, TurnId, Waiting};
 use hearth_proto::{
     Passages, decode_ids, fingerprint,
     v1::{
@@ -14,6 +13,8 @@ use hearth_proto::{
     },
 };
 use tonic::{Request, Response, Status};
+
+use crate::{Compute, compute};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// For each tier and interval, so that requests keep most of the disk and the link.
@@ -37,7 +38,7 @@ pub fn hand_on(peers: &Peers, address: &str, chain: &[BlockId], waiting: Waiting
 pub struct Lifecycle {
     pub pool: Pool,
     /// `None` for a store, which prefetches nothing.
-    pub engine: Option<Engine>,
+    pub engine: Option<Compute>,
     pub passages: Passages,
 }
 
@@ -52,6 +53,13 @@ impl Lifecycle {
         }
     }
 
+    /// Each shard's blocks are a chain, which the pool takes for a turn and a session of its own.
+    /// The number is added to their ids.
+    fn shards(&self, chain: &[BlockId]) -> Vec<(u64, Vec<BlockId>)> {
+        let of_part = |&part| chain.iter().map(|id| id.part(part)).collect();
+        (0..).zip(compute::parts(self.engine.as_ref()).iter().map(of_part)).collect()
+    }
+
     fn tend(&self) {
         self.pool.advance(Instant::now());
         let Some(engine) = &self.engine else { return };
@@ -60,10 +68,9 @@ impl Lifecycle {
             for _ in 0..MOST_PREFETCHES {
                 let Some(chain) = self.pool.worth_prefetching(tier) else { break };
                 // Only the engine knows what room it has promised in the tier that it computes in.
-                let blocks = if Some(tier) == top {
-                    engine.prefetch(&chain)
-                } else {
-                    self.pool.get(&chain).iter().flatten().count()
+                let blocks = match engine {
+                    Compute::BuiltIn(engine, _) if Some(tier) == top => engine.prefetch(&chain),
+                    _ => self.pool.get(&chain).iter().flatten().count(),
                 };
                 if blocks < chain.len() {
                     break;
@@ -82,8 +89,13 @@ impl LifecycleService for Lifecycle {
     ) -> Result<Response<v1::BeginTurnResponse>, Status> {
         let request = request.get_ref();
         let chain = self.passages.restore_ids(&request.after, &request.block_ids)?.ids;
-        let hint = if request.elsewhere { Hint::Move } else { Hint::Begin };
-        self.pool.hint(hint(TurnId(request.turn), &chain, request.into()), Instant::now());
+        for (shard, chain) in self.shards(&chain) {
+            let session = request.session.map(|session| SessionId(session.wrapping_add(shard)));
+            let (id, turn) =
+                (TurnId(request.turn.wrapping_add(shard)), Turn { session, ..request.into() });
+            let hint = if request.elsewhere { Hint::Move } else { Hint::Begin };
+            self.pool.hint(hint(id, &chain, turn), Instant::now());
+        }
         Ok(Response::new(v1::BeginTurnResponse {}))
     }
 
@@ -94,10 +106,13 @@ impl LifecycleService for Lifecycle {
         let request = request.get_ref();
         let chain = self.passages.restore_ids(&request.after, &request.block_ids)?.ids;
         let stop = request.stop().into();
-        self.pool.hint(Hint::End(TurnId(request.turn), &chain, stop), Instant::now());
-        for lease in &request.leases {
-            let prefix = &chain[..chain.len().min(lease.blocks as usize)];
-            self.pool.lease(prefix, Duration::from_secs(lease.seconds.into()), Instant::now());
+        for (shard, chain) in self.shards(&chain) {
+            let id = TurnId(request.turn.wrapping_add(shard));
+            self.pool.hint(Hint::End(id, &chain, stop), Instant::now());
+            for lease in &request.leases {
+                let prefix = &chain[..chain.len().min(lease.blocks as usize)];
+                self.pool.lease(prefix, Duration::from_secs(lease.seconds.into()), Instant::now());
+            }
         }
         tracing::debug!(blocks = chain.len(), ?stop, "heard of a turn's end");
         Ok(Response::new(v1::EndTurnResponse {}))
@@ -119,7 +134,10 @@ impl LifecycleService for Lifecycle {
         &self,
         request: Request<v1::ReleaseSessionRequest>,
     ) -> Result<Response<v1::ReleaseSessionResponse>, Status> {
-        self.pool.hint(Hint::Close(SessionId(request.get_ref().session)), Instant::now());
+        for (shard, _) in self.shards(&[]) {
+            let session = SessionId(request.get_ref().session.wrapping_add(shard));
+            self.pool.hint(Hint::Close(session), Instant::now());
+        }
         tracing::debug!("released a session");
         Ok(Response::new(v1::ReleaseSessionResponse {}))
     }

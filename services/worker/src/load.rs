@@ -3,18 +3,18 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use hearth_engine::{Engine, Rates};
+use hearth_engine::Rates;
 use hearth_proto::v1::{WorkerLoad, WorkerRates};
 use tokio::sync::watch;
 
-use crate::exchange::Exchange;
+use crate::{Compute, exchange::Exchange};
 
 /// A scheduler that misses an attempt counts it twice for a moment.
 const KEPT_ATTEMPTS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Load {
-    engine: Option<Engine>,
+    engine: Option<Compute>,
     exchange: Option<Exchange>,
     jobs: Arc<watch::Sender<Jobs>>,
 }
@@ -45,7 +45,7 @@ pub struct Reports {
 }
 
 impl Load {
-    pub fn new(engine: Option<Engine>, exchange: Option<Exchange>) -> Self {
+    pub fn new(engine: Option<Compute>, exchange: Option<Exchange>) -> Self {
         Self { engine, exchange, jobs: Arc::default() }
     }
 
@@ -137,7 +137,7 @@ impl Reports {
             decode_context_tokens: (load.decode_context_tokens + awaiting_tokens) as u64,
             capacity_tokens: load.capacity_tokens as u64,
             committed_tokens: (load.committed_tokens + awaiting_tokens) as u64,
-            chunk_tokens: engine.spec().chunk_tokens as u32,
+            chunk_tokens: engine.chunk_tokens() as u32,
             rates: Some(self.load.with_peer_rate(load.rates)),
             accepted_attempts,
         }

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// How long a decoder that hangs can keep blocks pinned here.
-const LEASE: Duration = Duration::from_secs(10);
+pub const LEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Prefiller {

@@ -14,7 +14,7 @@ use crate::size::Size;
 
 #[derive(clap::Args)]
 pub struct EngineOptions {
-    /// What computes the model. sim is a simulation for load and fault tests
+    /// What computes the model. vllm is a server beside a worker; sim is a simulation for load and fault tests
     #[arg(long, env = "HEARTH_ENGINE", default_value = "candle")]
     engine: EngineKind,
     /// Where it computes [default: cuda:0 in the CUDA build or with --hbm, else cpu]
@@ -31,11 +31,26 @@ pub struct EngineOptions {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum EngineKind {
     Candle,
+    Vllm,
     Sim,
 }
 
 impl EngineOptions {
+    /// Whether the engine is a vLLM server, which has flags of its own for the rest.
+    pub fn is_vllm(&self) -> anyhow::Result<bool> {
+        let is_vllm = self.engine == EngineKind::Vllm;
+        ensure!(
+            !is_vllm || (self.hbm.is_none() && self.device.is_none() && self.sim.is_none()),
+            "--hbm, --device and --sim do not apply to --engine vllm: use the flags of `vllm serve`"
+        );
+        Ok(is_vllm)
+    }
+
     fn backend(&self) -> anyhow::Result<Backend> {
+        ensure!(
+            self.engine != EngineKind::Vllm,
+            "--engine vllm is for `hearth worker`, which runs beside each vLLM server"
+        );
         let hbm_bytes = self.hbm.map(|Size(bytes)| bytes);
         let wants_hbm = hbm_bytes.is_some_and(|bytes| bytes > 0);
         if self.engine == EngineKind::Sim {

@@ -12,7 +12,7 @@ use anyhow::{anyhow, ensure};
 use clap::{Args as _, FromArgMatches};
 use hearth_cluster::{ClusterSecret, ClusterView, Member, Peers, Purges, Role};
 use hearth_engine::Engine;
-use hearth_worker::Worker;
+use hearth_worker::{Compute, Worker};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -111,8 +111,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     for role in roles {
         let port = Port::private().await?;
         let worker = Worker::start(hearth_worker::Config {
-            engine: Some(engine.clone()),
-            renderer: Some(renderer.clone()),
+            engine: Some(Compute::BuiltIn(engine.clone(), renderer.clone())),
             pool: engine.pool().clone(),
             role,
             peers: peers.clone(),

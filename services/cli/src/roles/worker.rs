@@ -5,10 +5,10 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use futures::future::OptionFuture;
-use hearth_cluster::{Member, Registration, Role};
-use hearth_engine::Engine;
+use hearth_cluster::{Member, Registration, Role, ServedModel};
 use hearth_kvstore::{Pool, transfer};
-use hearth_worker::Worker;
+use hearth_worker::{Compute, Description, Vllm, Worker};
+use reqwest::Url;
 use tokio::task::spawn_blocking;
 
 use super::data_dir::DataOptions;
@@ -20,7 +20,7 @@ use super::storage::{self, PoolOptions, Storage};
 use super::transfer::TransferOptions;
 use super::{Running, gateway};
 use crate::config_file::Credentials;
-use crate::model::ModelOptions;
+use crate::model::{self, ModelOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,12 +41,20 @@ pub struct Args {
     pool: PoolOptions,
     #[command(flatten)]
     engine: EngineOptions,
+    /// The server that --engine vllm works beside
+    #[arg(long, env = "HEARTH_VLLM", value_name = "URL", default_value = "http://127.0.0.1:8000", value_parser = http_url)]
+    vllm: Url,
 }
 
 fn role_parser() -> impl TypedValueParser<Value = Role> {
     PossibleValuesParser::new(Role::ALL.map(Role::name)).try_map(|name| {
         Role::ALL.into_iter().find(|role| role.name() == name).ok_or("no such role")
     })
+}
+
+fn http_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| url.scheme() == "http");
+    url.ok_or("write it as http://127.0.0.1:8000")
 }
 
 pub struct Node {
@@ -58,13 +66,13 @@ pub struct Node {
     worker: Worker,
     has_drained: bool,
     /// A store has none.
-    engine: Option<Engine>,
+    engine: Option<Compute>,
     pool: Pool,
     _storage: Storage,
 }
 
 pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node> {
-    let Args { role, ref model, .. } = args;
+    let role = args.role;
     let link = args.cluster.link(credentials.cluster_secret)?;
     let mut servers = Servers::default();
     let listening = args.listen.open(&link, &mut servers).await?;
@@ -72,16 +80,11 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     let Listening { port, advertised, status, mut description } = listening;
     let storage = args.pool.reserve(&args.data, true)?;
 
-    let (pool, engine, served, renderer) = if role == Role::Store {
-        (storage.open(None)?, None, None, None)
+    let (pool, engine, served) = if role == Role::Store {
+        (storage.open(None)?, None, None)
     } else {
-        let folder = args.engine.locate(model).await?;
-        let (started, renderer) = tokio::join!(
-            args.engine.start(model, &folder, &storage),
-            gateway::load_renderer(model, &folder),
-        );
-        let (engine, served) = started?;
-        (engine.pool().clone(), Some(engine), Some(served), Some(renderer?))
+        let (pool, engine, served) = args.start_engine(&storage).await?;
+        (pool, Some(engine), Some(served))
     };
     let (transfer_server, transfer) = transfer_port.serve(&pool, &link)?;
     description += &format!(" transfer={} role={}", transfer_server.address(), role.name());
@@ -99,7 +102,6 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     purges.known().await;
     let worker = Worker::start(hearth_worker::Config {
         engine: engine.clone(),
-        renderer,
         pool: pool.clone(),
         role,
         peers: link.peers,
@@ -128,6 +130,33 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     })
 }
 
+impl Args {
+    /// Also opens the pool, for the size of the engine's blocks.
+    async fn start_engine(
+        &self,
+        storage: &Storage,
+    ) -> anyhow::Result<(Pool, Compute, ServedModel)> {
+        let model = &self.model;
+        if self.engine.is_vllm()? {
+            let folder = model::locate_without_weights(model.source()).await?;
+            let renderer = gateway::load_renderer(model, &folder).await?;
+            let vllm = Vllm::attach(&self.vllm, &renderer).await?;
+            let Description { key_root, window_tokens, shard_bytes, .. } = *vllm.description();
+            // Its window is no larger than its room.
+            let (name, room_tokens) = (model.name().to_owned(), None);
+            let served = ServedModel { name, key_root, window_tokens, room_tokens };
+            return Ok((storage.open(Some(shard_bytes))?, Compute::Vllm(vllm), served));
+        }
+        let folder = self.engine.locate(model).await?;
+        let (started, renderer) = tokio::join!(
+            self.engine.start(model, &folder, storage),
+            gateway::load_renderer(model, &folder),
+        );
+        let (engine, served) = started?;
+        Ok((engine.pool().clone(), Compute::BuiltIn(engine, renderer?), served))
+    }
+}
+
 impl Node {
     async fn drain(&mut self) {
         self.status.set_ready(false);
@@ -145,11 +174,10 @@ impl Running for Node {
     /// An operator's drain ends nothing: the worker stays, out of service, until it is stopped.
     async fn failure(&mut self) -> anyhow::Error {
         loop {
-            let engine_failed =
-                OptionFuture::from(self.engine.as_ref().map(|engine| engine.failed()));
+            let engine_failed = OptionFuture::from(self.engine.as_ref().map(Compute::failed));
             tokio::select! {
                 failure = self.servers.failure() => return failure,
-                Some(()) = engine_failed => return anyhow::anyhow!("the engine failed"),
+                Some(cause) = engine_failed => return anyhow::anyhow!(cause),
                 () = self.worker.drain_asked(), if !self.has_drained => {}
             }
             tracing::info!("draining, as an operator asked");

@@ -9,16 +9,21 @@ use parking_lot::Mutex;
 /// How far one sequence has come.
 #[derive(Clone, Copy)]
 pub struct Standing {
+    /// It has been given room.
     pub admitted: bool,
+    /// Nobody waits for it.
     pub idle: bool,
+    /// Its first token has yet to come.
     pub prefilling: bool,
     /// The tokens that have KV or, before they have been looked up, are thought to.
     pub computed: usize,
+    /// Of its prompt and its reply so far.
     pub length: usize,
     /// How many more blocks its present tokens will take.
     pub lacking_blocks: usize,
 }
 
+/// Clones share one table.
 #[derive(Clone, Default)]
 pub struct Census(Arc<Mutex<Table>>);
 
@@ -42,10 +47,12 @@ impl Census {
         Tally { census: self.clone(), line: table.lines }
     }
 
+    /// In no order.
     pub fn standings(&self) -> Vec<Standing> {
         self.0.lock().standings.values().copied().collect()
     }
 
+    /// How many are idle.
     pub fn idle(&self) -> usize {
         self.0.lock().standings.values().filter(|standing| standing.idle).count()
     }
@@ -65,6 +72,7 @@ impl Census {
 }
 
 impl Tally {
+    /// Replaces what the line said.
     pub fn set(&self, standing: Standing) {
         self.census.0.lock().standings.insert(self.line, standing);
     }

@@ -84,6 +84,7 @@ impl Meter {
         }
     }
 
+    /// Records a step, or several that ran back to back.
     pub fn record_step(&mut self, work: Work, took: Duration) {
         self.computed_tokens += work.tokens as u64;
         self.fit.record(work, took.as_secs_f64());

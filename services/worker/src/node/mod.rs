@@ -3,9 +3,12 @@
 mod hits;
 mod sweeper;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use hearth_kvstore::{Pool, TenantId};
+use hearth_kvstore::{Part, Pool, TenantId};
 use hearth_proto::{
     decode_ids, decode_tier, sum_rows,
     v1::{self, node_service_server::NodeService},
@@ -15,13 +18,17 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 pub use self::{hits::Hits, sweeper::Sweeper};
-use crate::load::Load;
+use crate::{Vllm, load::Load};
 
 type Answer<Message> = Result<Response<Message>, Status>;
 
 #[derive(Clone)]
 pub struct Node {
     pub pool: Pool,
+    /// Its own cache counts as the tier HBM.
+    pub vllm: Option<Vllm>,
+    /// The objects that make up each block.
+    pub parts: Arc<[Part]>,
     pub load: Load,
     pub hits: Hits,
     pub sweeper: Sweeper,
@@ -40,7 +47,9 @@ pub struct DrainSignals {
 impl Node {
     pub fn report(&self) -> v1::GetReportResponse {
         let of_pool = v1::GetReportResponse::from(self.pool.report());
+        let in_vllm = self.vllm.iter().map(|vllm| vllm.usage().into());
         v1::GetReportResponse {
+            tiers: in_vllm.chain(of_pool.tiers).collect(),
             incarnation: self.pool.incarnation(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
             tenants: sum_rows(of_pool.tenants.into_iter().chain(self.hits.rows())),
@@ -90,12 +99,15 @@ impl NodeService for Node {
         let response = v1::LeaseChainResponse {
             held_blocks: held as u32,
             leased_blocks: pool.leased_blocks(&chain) as u32,
-            block_bytes: pool.block_bytes().unwrap_or(0) as u64,
+            block_bytes: (pool.block_bytes().unwrap_or(0) * self.parts.len()) as u64,
         };
-        match request.seconds.into() {
-            _ if request.is_trial => {}
-            0 => pool.end_leases(&chain),
-            seconds => pool.lease(&chain[..held], Duration::from_secs(seconds), Instant::now()),
+        for part in self.parts.iter() {
+            let chain: Vec<_> = chain.iter().map(|id| id.part(*part)).collect();
+            match request.seconds.into() {
+                _ if request.is_trial => {}
+                0 => pool.end_leases(&chain),
+                seconds => pool.lease(&chain[..held], Duration::from_secs(seconds), Instant::now()),
+            }
         }
         Ok(Response::new(response))
     }

@@ -13,6 +13,8 @@ use tokio::{
 };
 use tonic::Status;
 
+use crate::Vllm;
+
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How long an operator waits for running turns, and how often it is looked at meanwhile.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -23,13 +25,14 @@ pub struct Sweeper {
     pool: Pool,
     purges: Purges,
     passages: Passages,
+    vllm: Option<Vllm>,
     /// What the pool has been told. It is locked for the length of a sweep.
     condemned: Arc<Mutex<Arc<Purged>>>,
 }
 
 impl Sweeper {
-    pub fn new(pool: Pool, purges: Purges, passages: Passages) -> Self {
-        Self { pool, purges, passages, condemned: Arc::default() }
+    pub fn new(pool: Pool, purges: Purges, passages: Passages, vllm: Option<Vllm>) -> Self {
+        Self { pool, purges, passages, vllm, condemned: Arc::default() }
     }
 
     pub async fn run(self) {
@@ -62,6 +65,7 @@ impl Sweeper {
             if !Arc::ptr_eq(&condemned, &purged) {
                 this.pool.condemn(&purged);
                 this.passages.clear();
+                this.vllm.iter().for_each(Vllm::forget);
                 *condemned = purged;
             }
             this.pool.sweep()
