@@ -26,6 +26,13 @@ nvme = "0"
 [[tenant]]
 name = "tests"
 api_keys = ["{API_KEY}"]
+
+[[tenant]]
+name = "compacted"
+api_keys = ["{API_KEY}-compacted"]
+
+[compaction.tenant.compacted]
+http = true
 """
 
 

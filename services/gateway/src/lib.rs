@@ -112,6 +112,7 @@ pub struct Gateway {
     purger: Arc<Purger>,
     more_metrics: Arc<OnceLock<Box<dyn Fn() -> String + Send + Sync>>>,
     _quotas: Arc<AbortOnDropHandle<()>>,
+    courses: Arc<http::Courses>,
 }
 
 impl Gateway {
@@ -129,8 +130,8 @@ impl Gateway {
             Arc::new(Pipeline::new(&config, prefixes, Arc::clone(&router), Arc::clone(&metrics)));
         let sessions = Sessions::start(store, Arc::clone(&pipeline), config.renderer);
         let responses = Arc::new(ResponseStore::new(pipeline.purges.clone()));
-        let dir = config.sessions_dir;
-        let purger = Purger::start(&dir, config.purges, &sessions, &pipeline, &responses)
+        let (dir, courses) = (config.sessions_dir, Arc::default());
+        let purger = Purger::start(&dir, config.purges, &sessions, &pipeline, &responses, &courses)
             .map_err(|source| OpenError::Purges(dir, source))?;
         let nodes =
             Nodes { view: config.view, peers: config.peers, tenants: config.tenants.clone() };
@@ -144,6 +145,7 @@ impl Gateway {
             nodes,
             purger,
             sessions,
+            courses,
             router,
             metrics,
             pipeline,

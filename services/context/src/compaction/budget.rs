@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 
-use super::preview::preview;
+use super::preview::{preview, source_path};
 use super::{Compactor, Decision, Replacement, ResultState, ShownResult, View};
 
 /// Room for a preview's heading and a line from each end.
@@ -22,8 +22,10 @@ impl Candidate<'_> {
     }
 
     fn shorten(&mut self, most_characters: usize) {
-        let shorter = preview(&self.shown.result.text, most_characters, self.most_lines);
-        self.preview = Some(shorter);
+        let ShownResult { result, call, .. } = self.shown;
+        let path = call.filter(|_| !result.is_error).and_then(|(_, call)| source_path(call));
+        let path = path.unwrap_or_default();
+        self.preview = Some(preview(&result.text, path, most_characters, self.most_lines));
     }
 }
 

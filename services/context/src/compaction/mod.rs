@@ -10,6 +10,7 @@
 mod budget;
 mod clearing;
 mod cuts;
+mod declared;
 mod log;
 mod meter;
 mod notices;
@@ -26,9 +27,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::declared::{Edit, ToolUses, Trigger};
 pub use self::log::{Decision, Entry, Failure, LogError, PartAt, Replacement, Stage};
 use self::meter::Meter;
 pub use self::policy::{Limits, Policy};
+pub use self::preview::preview;
 pub use self::reactive::Unfit;
 pub use self::summary::{Occasion, SummaryRequest};
 pub use self::view::{ResultState, ShownResult, View};

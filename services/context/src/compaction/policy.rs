@@ -32,6 +32,8 @@ pub struct Policy {
     pub auto: bool,
     /// Brings that earlier. It cannot make it later.
     pub auto_tokens: Option<usize>,
+    /// What a summary should attend to.
+    pub instructions: Option<String>,
     /// A prompt that is too long all the same is shrunk, and not refused.
     pub reactive: bool,
 }
@@ -72,6 +74,7 @@ impl Policy {
             kept_tools: Vec::new(),
             auto: false,
             auto_tokens: None,
+            instructions: None,
             reactive: false,
         }
     }

@@ -43,20 +43,20 @@ pub(super) struct Recap {
     pub skills: Vec<(String, String)>,
 }
 
+impl View {
+    /// The recap, with all that the user has said since: the view, for a client that keeps only text.
+    pub fn recap_to_date(&self) -> String {
+        let mut recap = Recap::read(&self.recap.message.text());
+        recap.user_messages.extend(user_messages(self, self.len()));
+        recap.write()
+    }
+}
+
 impl Recap {
     /// For the view up to `until`, with the last recap's notes.
     pub fn of(compactor: &Compactor, view: &View, until: usize, first_tokens: usize) -> Self {
         let mut recap = Self::read(&view.recap.message.text());
-        for (_, message) in view.messages().take_while(|(index, _)| *index < until) {
-            let texts = message.parts.iter().filter_map(|part| match part {
-                Part::Text(text) if !text.trim().is_empty() => Some(text.as_str()),
-                _ => None,
-            });
-            let texts: Vec<_> = texts.collect();
-            if message.role == Role::User && !texts.is_empty() {
-                recap.user_messages.push(defuse(&texts.join("\n")));
-            }
-        }
+        recap.user_messages.extend(user_messages(view, until));
         recap.fit_user_messages(compactor, first_tokens);
         recap.files = compactor.recent_files(view, until, recap.files);
         recap.skills = compactor.invoked_skills(view, until, recap.skills);
@@ -137,6 +137,18 @@ impl Recap {
         self.user_messages = std::iter::once(first).chain(later).collect();
         self.omitted = self.omitted.saturating_add(count - self.user_messages.len());
     }
+}
+
+fn user_messages(view: &View, until: usize) -> impl Iterator<Item = String> {
+    let messages = view.messages().take_while(move |(index, _)| *index < until);
+    messages.filter(|(_, message)| message.role == Role::User).filter_map(|(_, message)| {
+        let texts = message.parts.iter().filter_map(|part| match part {
+            Part::Text(text) if !text.trim().is_empty() => Some(text.as_str()),
+            _ => None,
+        });
+        let texts: Vec<_> = texts.collect();
+        (!texts.is_empty()).then(|| defuse(&texts.join("\n")))
+    })
 }
 
 fn element(text: &mut String, tag: &str, name: &str, body: &str) {

@@ -30,8 +30,9 @@ impl Compactor<'_> {
         let mut notices = Vec::new();
         for (path, text) in files.iter().take(MAX_FILES) {
             let most_tokens = self.limits.scaled(FILE_TOKENS).min(room_tokens);
-            let text =
-                self.meter.cut_with(text, most_tokens, |most| preview(text, most, usize::MAX));
+            let text = self
+                .meter
+                .cut_with(text, most_tokens, |most| preview(text, path, most, usize::MAX));
             room_tokens -= self.meter.text(&text);
             notices.push(Notice::Attachment { name: path.clone(), text: text.into_owned() });
         }

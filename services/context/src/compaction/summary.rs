@@ -72,7 +72,9 @@ impl Compactor<'_> {
 
         let max_tokens = self.limits.summary_tokens;
         let parts = allot(max_tokens, tokens + self.meter.recap(view));
-        let wishes = wishes.as_ref().map(|wishes| self.meter.cut(wishes, max_tokens));
+        let wishes = wishes.as_ref().or(self.policy.instructions.as_ref());
+        let wishes = wishes.filter(|wishes| !wishes.trim().is_empty());
+        let wishes = wishes.map(|wishes| self.meter.cut(wishes, max_tokens));
         let instruction = wording::summary_instruction(&parts, wishes.as_deref());
         let kept_tokens = self.meter.between(view, until, view.len());
         let needed = self.tokens(view) - kept_tokens + self.meter.text(&instruction) + max_tokens;

@@ -121,6 +121,25 @@ impl View {
         self.items.push(Item::new(message));
     }
 
+    /// Takes the next message of a history that a client keeps. That may open with a recap which the
+    /// client was handed, and which the next one then builds on.
+    pub fn push_echoed(&mut self, message: Message) {
+        let is_recap =
+            |part: &Part| matches!(part, Part::Text(text) if text.starts_with(wording::RECAP));
+        if self.is_empty() && matches!(&message.parts[..], [part] if is_recap(part)) {
+            (self.recap, self.start) = (Item::new(message), 1);
+        } else {
+            self.push(message);
+        }
+    }
+
+    /// Puts another system prompt and other tools before the same messages.
+    pub fn reopen(&mut self, opening: Conversation) {
+        if opening != self.opening.conversation {
+            self.opening = Self::new(opening).opening;
+        }
+    }
+
     /// Takes the log's next entry. What it says of messages that are out of view is ignored.
     pub fn apply(&mut self, entry: &Entry) {
         self.failures = entry.failures;

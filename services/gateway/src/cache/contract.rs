@@ -25,6 +25,8 @@ pub struct Caching {
     /// Set for a request that the gateway makes itself, which is no turn of its session.
     pub aside: Option<Urgency>,
     pub view: ViewFacts,
+    /// The turn's own id, if its response may have begun before it.
+    pub id: Option<ResponseId>,
 }
 
 /// What compaction has done to a turn's prompt.

@@ -15,6 +15,7 @@ use hearth_context::{
     compaction::{Compactor, Failure, Policy, Prepared, SummaryRequest},
 };
 use hearth_proto::v1;
+use parking_lot::Mutex;
 
 use super::Rules;
 use crate::{
@@ -35,8 +36,12 @@ pub struct Forker {
     tenant: TenantName,
     caching: Caching,
     pub rules: Arc<Rules>,
+    pub spent: Spent,
     window_tokens: usize,
 }
+
+/// The usage and the output tokens of the last summary that the model wrote to its end.
+pub type Spent = Arc<Mutex<Option<(v1::PromptUsage, u32)>>>;
 
 /// How a summary went, and what it cost.
 pub struct Attempt {
@@ -60,7 +65,7 @@ impl Forker {
             ..Caching::default()
         };
         let (pipeline, rules) = (Arc::clone(pipeline), Arc::new(rules));
-        Self { pipeline, tenant, caching, rules, window_tokens }
+        Self { pipeline, tenant, caching, rules, spent: Spent::default(), window_tokens }
     }
 
     pub fn compactor(&self) -> Compactor<'_> {
@@ -102,6 +107,7 @@ impl Forker {
         loop {
             let gap_tokens = match self.write(&request, urgency, written_tokens).await {
                 Ok(Outcome { message, usage, output_tokens, .. }) => {
+                    *self.spent.lock() = Some((usage.clone(), output_tokens));
                     let read = move |it: Compactor| Ok(it.read_summary(&request, &message));
                     return Ok(Attempt {
                         prepared: self.stages(read).await?,

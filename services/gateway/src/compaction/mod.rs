@@ -14,7 +14,7 @@ use hearth_proto::v1;
 
 pub use self::{
     ahead::Ahead,
-    forker::Forker,
+    forker::{Forker, Spent},
     rules::{Policies, Rules},
     turn::Past,
 };

@@ -3,6 +3,7 @@
 
 mod body;
 mod chat;
+mod context;
 mod error;
 mod hints;
 mod messages;
@@ -21,8 +22,8 @@ use axum::{
     routing::{get, post},
 };
 
-pub use self::responses::Store as ResponseStore;
 use self::{body::MAX_BODY_BYTES, error::ApiError};
+pub use self::{context::Courses, responses::Store as ResponseStore};
 use crate::{Gateway, auth::TenantName};
 
 pub fn router(gateway: Gateway, has_metrics: bool) -> Router {

@@ -19,7 +19,11 @@ use tokio::sync::Mutex;
 
 use super::{Client, Nodes, unanswered};
 use crate::{
-    auth::TenantName, blocking, error::Error, http::ResponseStore, session::Sessions,
+    auth::TenantName,
+    blocking,
+    error::Error,
+    http::{Courses, ResponseStore},
+    session::Sessions,
     turn::Pipeline,
 };
 
@@ -37,6 +41,7 @@ pub struct Purger {
     sessions: Arc<Sessions>,
     pipeline: Arc<Pipeline>,
     responses: Arc<ResponseStore>,
+    courses: Arc<Courses>,
     done: Mutex<BTreeSet<Purge>>,
 }
 
@@ -54,6 +59,7 @@ impl Purger {
         sessions: &Arc<Sessions>,
         pipeline: &Arc<Pipeline>,
         responses: &Arc<ResponseStore>,
+        courses: &Arc<Courses>,
     ) -> io::Result<Arc<Self>> {
         let path = dir.join(FILE);
         let done = load(&path)?;
@@ -65,6 +71,7 @@ impl Purger {
             sessions: Arc::clone(sessions),
             pipeline: Arc::clone(pipeline),
             responses: Arc::clone(responses),
+            courses: Arc::clone(courses),
             done: Mutex::new(done),
         });
         tokio::spawn(Self::follow(Arc::downgrade(&this), this.heard.clone()));
@@ -100,6 +107,7 @@ impl Purger {
         for tenant in &tenants {
             self.pipeline.forget_purged(tenant);
             self.responses.forget_purged(tenant);
+            self.courses.forget(tenant);
         }
         let path = self.path.clone();
         let (sessions, saved) =

@@ -25,7 +25,7 @@ use super::{Outcome, ResponseId, Start, Step, StopReason, reply::Reply, trace::T
 use crate::{cache::Visit, error::Error, metrics::Metrics};
 
 /// Well within the idle limits of clients and of proxies.
-const KEEP_ALIVE: Duration = Duration::from_secs(5);
+pub const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// One token may end a call and start another.
 const STEPS_PER_TOKEN: usize = 8;
 
@@ -77,6 +77,10 @@ impl Generation {
     /// Whose purge removes what the turn leaves behind.
     pub fn owner(&self) -> Owner {
         self.visit.owner
+    }
+
+    pub fn window_tokens(&self) -> u32 {
+        self.visit.caching.view.window_tokens
     }
 
     /// Waits for the next step. Dropping the future loses nothing.

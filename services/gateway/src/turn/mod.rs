@@ -26,7 +26,7 @@ use tokio_util::task::TaskTracker;
 
 use self::{dispatch::Dispatch, generation::Progress, plan::Plan, trace::Trace};
 pub use self::{
-    generation::Generation,
+    generation::{Generation, KEEP_ALIVE},
     options::{Options, OutputFormat, ToolChoice},
     request::{Input, TurnRequest},
     step::{Outcome, Start, Step, StopReason},

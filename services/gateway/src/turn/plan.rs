@@ -65,7 +65,7 @@ impl Plan {
         }
         fit(tokens.len())?;
 
-        let id = ResponseId::random();
+        let id = caching.id.unwrap_or_else(ResponseId::random);
         let tools = options.tools.as_ref().unwrap_or(&recall.tools);
         let masked = masked_tools(&options, tools, &recall);
         let rules = ReplyRules {

@@ -12,7 +12,12 @@ use axum::{
 };
 
 use self::{request::ChatRequest, response::Completion};
-use super::{body::Call, error::ApiError, openai, sse};
+use super::{
+    body::Call,
+    context::{Asked, Event, Managed},
+    error::ApiError,
+    openai, sse,
+};
 use crate::{Gateway, turn::TurnRequest};
 
 pub async fn complete(
@@ -25,11 +30,16 @@ pub async fn complete(
 
     let (input, cache) = (conversation.into(), cache.resolve(&marked, &call.headers));
     let turn = TurnRequest { tenant: call.tenant, input, options, cache, received: call.received };
-    let generation = openai::start(&gateway, turn).await?;
-    let mut completion = Completion::new(generation.id(), gateway.model, shape);
+    let turn = Managed::new(&gateway, turn, Asked::default());
+    let mut completion = Completion::new(turn.id, gateway.model, shape);
     if !shape.stream {
-        return Ok(Json(completion.whole(&generation.finish().await?)).into_response());
+        let outcome;
+        (completion.report, outcome) = turn.finish().await.map_err(openai::refusal)?;
+        return Ok(Json(completion.whole(&outcome)).into_response());
     }
-    let steps = generation.stream().await?;
-    Ok(sse::respond(steps, move |step, frames| completion.write(step, frames)))
+    let events = turn.stream().await.map_err(openai::refusal)?;
+    Ok(sse::respond(events, move |event, frames| match event {
+        Event::Report(report) => completion.report = report,
+        Event::Step(step) => completion.write(step, frames),
+    }))
 }

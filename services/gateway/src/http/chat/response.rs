@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     error::Error,
     http::{
+        context::Report,
         error::ApiError,
         openai::{self, caching, logprobs},
         sse::Frames,
@@ -34,6 +35,7 @@ pub struct Completion {
     shape: Shape,
     has_begun: bool,
     ended_calls: usize,
+    pub report: Report,
 }
 
 #[derive(Serialize)]
@@ -48,6 +50,8 @@ struct Object<'a, Choices> {
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_cache_diagnostics: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context_window: Option<Value>,
 }
 
 #[derive(Default, Serialize)]
@@ -61,7 +65,15 @@ struct Chunk {
 impl Completion {
     pub fn new(id: ResponseId, model: Arc<str>, shape: Shape) -> Self {
         let (id, created_s) = (format!("chatcmpl-{id}"), openai::unix_time_s());
-        Self { id, created_s, model, shape, has_begun: false, ended_calls: 0 }
+        Self {
+            id,
+            created_s,
+            model,
+            shape,
+            has_begun: false,
+            ended_calls: 0,
+            report: Report::default(),
+        }
     }
 
     pub fn whole(&self, outcome: &Outcome) -> impl Serialize {
@@ -86,6 +98,7 @@ impl Completion {
         Object {
             usage: Some(usage(outcome)),
             prompt_cache_diagnostics: caching::diagnostics(&outcome.diagnosis),
+            context_window: Some(self.report.window_after(outcome)),
             ..self.object([choice])
         }
     }
@@ -128,6 +141,7 @@ impl Completion {
         let finish_reason = Some(finish_reason(&outcome.stop));
         frames.data(&Object {
             prompt_cache_diagnostics: caching::diagnostics(&outcome.diagnosis),
+            context_window: Some(self.report.window_after(outcome)),
             ..self.object([Chunk { delta: json!({}), finish_reason, ..Chunk::default() }])
         });
         if self.shape.include_usage {
@@ -145,6 +159,7 @@ impl Completion {
             choices,
             usage: self.shape.include_usage.then_some(Value::Null),
             prompt_cache_diagnostics: None,
+            context_window: None,
         }
     }
 

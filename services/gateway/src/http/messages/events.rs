@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub struct Events {
-    envelope: Envelope,
+    pub envelope: Envelope,
     open: Option<Open>,
     /// Of the block that is open, or of the next.
     index: usize,
@@ -25,6 +25,7 @@ enum Open {
     /// With the text so far, which is signed at the end.
     Thinking(String),
     Call,
+    Compaction,
 }
 
 /// The event that is sent for each token, and so is written without building a `Value`.
@@ -59,6 +60,7 @@ impl Events {
             Ok(Step::Started(start)) => {
                 let message = self.envelope.opening(&start.usage, &start.diagnosis);
                 send(frames, &json!({ "type": "message_start", "message": message }));
+                self.hand_over(frames);
             }
             Ok(Step::Text(delta)) if delta.text.is_empty() => {}
             Ok(Step::Text(delta)) => {
@@ -83,6 +85,19 @@ impl Events {
             }
             Err(error) => send(frames, &ApiError::from(error).anthropic_body()),
         }
+    }
+
+    /// A compaction is the first block, and comes in one delta.
+    fn hand_over(&mut self, frames: &mut Frames) {
+        let Some(mut delta) = self.envelope.compaction() else { return };
+        let block = json!({ "type": "compaction", "content": null, "encrypted_content": null });
+        self.start(Open::Compaction, block, frames);
+        delta["type"] = "compaction_delta".into();
+        send(
+            frames,
+            &json!({ "type": "content_block_delta", "index": self.index, "delta": delta }),
+        );
+        self.stop(frames);
     }
 
     fn think(&mut self, text: &str, frames: &mut Frames) {

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     cache::MAX_BREAKPOINTS,
+    http::context::Handover,
     turn::{Breakpoint, Ttl, limits},
 };
 
@@ -21,6 +22,8 @@ pub struct History {
     pub prefill: Option<String>,
     pub toolbox: Toolbox,
     pub marks: Marks,
+    /// How many messages came from a compaction block. Nothing is added to those.
+    sealed: usize,
 }
 
 /// The request's `cache_control` markers.
@@ -59,6 +62,7 @@ impl History {
         tools: Vec<wire::Tool>,
         system: Vec<Block>,
         messages: Vec<wire::Message>,
+        awaits_reply: bool,
     ) -> Result<Self, String> {
         let mut marks = Marks::default();
         for tool in &tools {
@@ -70,6 +74,7 @@ impl History {
             prefill: None,
             toolbox: Toolbox::new(tools)?,
             marks,
+            sealed: 0,
         };
         for (index, block) in system.into_iter().enumerate() {
             let read = history.block(Role::System, block, true);
@@ -83,7 +88,9 @@ impl History {
             let read = history.message(message, !is_cleared);
             read.map_err(|cause| format!("`messages[{index}].{cause}"))?;
         }
-        history.take_prefill()?;
+        if awaits_reply {
+            history.take_prefill()?;
+        }
         if history.messages.is_empty() {
             return Err("`messages` must hold a message from the user".to_owned());
         }
@@ -137,13 +144,14 @@ impl History {
                 let result = self.result(block)?;
                 self.push(role, Part::Result(result));
             }
+            ("compaction", Role::Assistant | Role::User) => self.resume(block)?,
             ("tool_addition", Role::System) => self.toolbox.add(*required(block.tool, "tool")?)?,
             ("tool_removal", Role::System) => {
                 self.toolbox.remove(*required(block.tool, "tool")?)?
             }
             (
                 kind @ ("thinking" | "redacted_thinking" | "tool_use" | "tool_result"
-                | "tool_addition" | "tool_removal"),
+                | "compaction" | "tool_addition" | "tool_removal"),
                 _,
             ) => return Err(format!("a `{kind}` block cannot have the role `{}`", role.name())),
             (kind, _) => return Err(unsupported(kind)),
@@ -179,6 +187,18 @@ impl History {
         })
     }
 
+    /// Puts what a compaction block holds in place of all the messages so far.
+    fn resume(&mut self, block: Block) -> Result<(), String> {
+        let Some(content) = block.content else { return Ok(()) };
+        let text = content.0.into_iter().filter_map(|block| block.text).collect();
+        self.messages = Handover::unpack(Some(text), block.encrypted_content.as_deref())?;
+        self.sealed = self.messages.len();
+        self.marks.breakpoints.retain(|mark| !matches!(mark.after, Place::Message(_)));
+        let notices = self.messages.iter().flat_map(|message| &message.notices);
+        notices.for_each(|notice| self.toolbox.recall(notice));
+        Ok(())
+    }
+
     /// The first marker in the system prompt ends what all sessions have in common.
     fn push_section(&mut self, text: String) {
         let last_mark = self.marks.breakpoints.last();
@@ -203,7 +223,8 @@ impl History {
 
     /// Neighbours of one role are one message, unless something was announced between them.
     fn open(&mut self, role: Role) {
-        if self.messages.last().is_none_or(|last| last.role != role || !last.notices.is_empty()) {
+        let last = self.messages[self.sealed..].last();
+        if last.is_none_or(|last| last.role != role || !last.notices.is_empty()) {
             self.messages.push(Message::with_parts(role, Vec::new()));
         }
     }
@@ -217,7 +238,9 @@ impl History {
 
     fn take_prefill(&mut self) -> Result<(), String> {
         let place = self.end();
-        let is_open = |last: &mut Message| last.role == Role::Assistant && last.notices.is_empty();
+        let is_own = self.messages.len() > self.sealed;
+        let is_open =
+            |last: &mut Message| is_own && last.role == Role::Assistant && last.notices.is_empty();
         let Some(last) = self.messages.pop_if(is_open) else { return Ok(()) };
         if !last.parts.iter().all(|part| matches!(part, Part::Text(_))) {
             return Err("the reply continues a last message from the assistant, which may hold \

@@ -4,6 +4,7 @@
 //! turn. `response` and `events` translate back. The response owns its generation, so hanging up
 //! cancels it.
 
+mod edits;
 mod events;
 mod history;
 mod request;
@@ -25,6 +26,7 @@ use serde_json::json;
 use self::{events::Events, request::MessagesRequest, response::Envelope};
 use super::{
     body::Call,
+    context::{self, Event, Managed, Report},
     error::{ApiError, THREAD_NOT_FOUND},
     hints, models, sse,
 };
@@ -33,17 +35,23 @@ use crate::{Gateway, turn::TurnRequest};
 pub async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Response, ApiError> {
     let request = read(&gateway, &mut call).await?;
     request.check_limit()?;
-    let MessagesRequest { conversation, options, cache, skipped_tools, shape, .. } = request;
+    let MessagesRequest { conversation, options, cache, asked, skipped_tools, shape, .. } = request;
     let Call { tenant, received, .. } = call;
     let turn = TurnRequest { tenant, input: conversation.into(), options, cache, received };
-    let generation = gateway.pipeline.start(turn).await?;
+    let turn = Managed::new(&gateway, turn, asked);
 
-    let envelope = Envelope { id: generation.id(), model: gateway.model, shape };
+    let mut envelope =
+        Envelope { id: turn.id, model: gateway.model, shape, report: Report::default() };
     let mut response = if shape.stream {
         let mut events = Events::new(envelope);
-        sse::respond(generation.stream().await?, move |step, frames| events.write(step, frames))
+        sse::respond(turn.stream().await?, move |event, frames| match event {
+            Event::Report(report) => events.envelope.report = report,
+            Event::Step(step) => events.write(step, frames),
+        })
     } else {
-        Json(envelope.whole(generation.finish().await?)).into_response()
+        let outcome;
+        (envelope.report, outcome) = turn.finish().await?;
+        Json(envelope.whole(outcome)).into_response()
     };
     hints::name_skipped(&mut response, &skipped_tools);
     Ok(response)
@@ -53,12 +61,18 @@ pub async fn count_tokens(
     State(gateway): State<Gateway>,
     mut call: Call,
 ) -> Result<Response, ApiError> {
-    let MessagesRequest { conversation, options, skipped_tools, shape, .. } =
+    let MessagesRequest { conversation, options, asked, skipped_tools, shape, .. } =
         read(&gateway, &mut call).await?;
-    let tokens = gateway.pipeline.count_tokens(&call.tenant, conversation, options.prefill).await?;
+    let edited = context::edited(&gateway, &call.tenant, &conversation, &asked).await?;
+    let count = |it| gateway.pipeline.count_tokens(&call.tenant, it, options.prefill.clone());
+    let original_tokens = count(conversation).await?;
+    let tokens = match edited {
+        Some(edited) => count(edited).await?,
+        None => original_tokens,
+    };
     let mut count = json!({ "input_tokens": tokens });
     if shape.reports_edits {
-        count["context_management"] = json!({ "original_input_tokens": tokens });
+        count["context_management"] = json!({ "original_input_tokens": original_tokens });
     }
     let mut response = Json(count).into_response();
     hints::name_skipped(&mut response, &skipped_tools);

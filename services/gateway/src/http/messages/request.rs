@@ -5,6 +5,7 @@ use hearth_context::{Conversation, Latches};
 use hearth_proto::v1::Sampling;
 
 use super::{
+    edits,
     history::History,
     response::Shape,
     tools::Toolbox,
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    http::body::read_json,
+    http::{body::read_json, context::Asked},
     turn::{Caching, Options, OutputFormat, ResponseId, ToolChoice},
 };
 
@@ -21,6 +22,7 @@ pub struct MessagesRequest {
     pub conversation: Conversation,
     pub options: Options,
     pub cache: Caching,
+    pub asked: Asked,
     pub skipped_tools: Vec<String>,
     pub shape: Shape,
     /// It holds only what is new since an earlier response.
@@ -55,13 +57,13 @@ impl MessagesRequest {
     }
 
     fn translate(body: Body, cache: Caching) -> Result<Self, String> {
-        if body.compaction.is_some() {
-            return Err("`compaction` is not supported".to_owned());
-        }
+        let reports_edits = body.context_management.is_some();
+        let is_summarized = body.compaction.is_some();
+        let asked = edits::read(body.context_management, body.compaction)?;
         let tools = body.tools.unwrap_or_default();
         let system = body.system.map(|blocks| blocks.0).unwrap_or_default();
-        let History { sections, messages, prefill, mut toolbox, marks } =
-            History::read(tools, system, body.messages)?;
+        let History { sections, messages, prefill, mut toolbox, marks, .. } =
+            History::read(tools, system, body.messages, !is_summarized)?;
         toolbox.skipped.extend(body.mcp_servers.into_iter().flatten().map(|server| server.name));
 
         let cache = Caching {
@@ -102,7 +104,7 @@ impl MessagesRequest {
         let shape = Shape {
             stream: body.stream == Some(true),
             omits_thinking: display.as_deref() == Some("omitted"),
-            reports_edits: body.context_management.is_some(),
+            reports_edits,
         };
         let latches =
             Latches { thinking: thinking.map(|kind| kind != ThinkingKind::Disabled), day: None };
@@ -114,6 +116,7 @@ impl MessagesRequest {
             conversation,
             options,
             cache,
+            asked,
             skipped_tools,
             shape,
             continues_thread: body

@@ -8,33 +8,50 @@ use hearth_proto::v1::{self, MissCause};
 use serde_json::{Value, json};
 
 use super::signature;
-use crate::turn::{Diagnosis, Outcome, ResponseId, StopReason};
+use crate::{
+    http::context::{Handover, Report},
+    turn::{Diagnosis, Outcome, ResponseId, StopReason},
+};
 
 /// What the client asked its response to hold.
 #[derive(Clone, Copy, Default)]
 pub struct Shape {
     pub stream: bool,
     pub omits_thinking: bool,
-    /// It asked for context edits, and is told that none was applied.
+    /// It asked for context edits, and is told which were applied.
     pub reports_edits: bool,
 }
 
-/// What is known of a response before its turn has run.
+/// What is known of a response before its reply.
 pub struct Envelope {
     pub id: ResponseId,
     pub model: Arc<str>,
     pub shape: Shape,
+    pub report: Report,
 }
 
 impl Envelope {
     pub fn whole(&self, outcome: Outcome) -> Value {
         let mut message = self.opening(&outcome.usage, &outcome.diagnosis);
-        let blocks = outcome.message.parts.into_iter().filter_map(|part| self.block(part));
-        message["content"] = blocks.collect();
         message["usage"]["output_tokens"] = outcome.output_tokens.into();
-        let (reason, sequence) = stop(&outcome.stop);
+        let (reason, sequence) = self.stop(&outcome.stop);
         (message["stop_reason"], message["stop_sequence"]) = (reason.into(), sequence.into());
-        self.with_edits(message)
+        let mut message = self.with_context(message, &outcome);
+        let blocks = outcome.message.parts.into_iter().filter_map(|part| self.block(part));
+        message["content"] = self.compaction().into_iter().chain(blocks).collect();
+        message
+    }
+
+    /// The block that opens the content, which is empty if the summary failed.
+    pub fn compaction(&self) -> Option<Value> {
+        let handover = self.report.handover.as_ref();
+        (handover.is_some() || self.report.has_failed).then(|| {
+            json!({
+                "type": "compaction",
+                "content": handover.map(|handover| &handover.text),
+                "encrypted_content": handover.map(Handover::pack),
+            })
+        })
     }
 
     /// The message before any of its content.
@@ -55,25 +72,58 @@ impl Envelope {
             "stop_reason": null,
             "stop_sequence": null,
             "usage": usage,
+            "context_window": self.report.window(prompt.prompt_tokens),
             "diagnostics": miss_reason(diagnosis).map(|reason| json!({ "cache_miss_reason": reason })),
         })
     }
 
     /// What a stream adds to the message after its content.
     pub fn closing(&self, outcome: &Outcome) -> Value {
-        let (reason, sequence) = stop(&outcome.stop);
-        self.with_edits(json!({
+        let (reason, sequence) = self.stop(&outcome.stop);
+        let delta = json!({
             "type": "message_delta",
             "delta": { "stop_reason": reason, "stop_sequence": sequence },
             "usage": usage(&outcome.usage, outcome.output_tokens),
-        }))
+        });
+        self.with_context(delta, outcome)
     }
 
-    fn with_edits(&self, mut object: Value) -> Value {
+    fn with_context(&self, mut object: Value, outcome: &Outcome) -> Value {
+        let Report { totals, spent, is_paused, .. } = &self.report;
+        object["context_window"] = self.report.window_after(outcome);
         if self.shape.reports_edits {
-            object["context_management"] = json!({ "applied_edits": [] });
+            let edits = [
+                ("clear_thinking_20251015", "cleared_thinking_turns", totals.thinking),
+                ("clear_tool_uses_20250919", "cleared_tool_uses", totals.tool_uses),
+            ];
+            let applied = edits.into_iter().filter(|(_, _, cleared)| cleared.count > 0);
+            let applied = applied.map(|(kind, counted, cleared)| {
+                json!({ "type": kind, counted: cleared.count, "cleared_input_tokens": cleared.tokens })
+            });
+            object["context_management"] = json!({ "applied_edits": applied.collect::<Value>() });
+        }
+        if let Some((prompt, output_tokens)) = spent {
+            let iteration = |kind: &str, mut usage: Value| {
+                usage["type"] = kind.into();
+                usage
+            };
+            let summary = iteration("compaction", usage(prompt, *output_tokens));
+            let reply = iteration("message", usage(&outcome.usage, outcome.output_tokens));
+            let iterations = [summary].into_iter().chain((!is_paused).then_some(reply));
+            object["usage"]["iterations"] = iterations.collect();
         }
         object
+    }
+
+    fn stop<'a>(&self, reason: &'a StopReason) -> (&'static str, Option<&'a str>) {
+        match reason {
+            _ if self.report.is_paused => ("compaction", None),
+            StopReason::EndTurn => ("end_turn", None),
+            StopReason::ToolUse => ("tool_use", None),
+            StopReason::StopString(text) => ("stop_sequence", Some(text)),
+            StopReason::MaxTokens | StopReason::Cancelled => ("max_tokens", None),
+            StopReason::Window => ("model_context_window_exceeded", None),
+        }
     }
 
     fn block(&self, part: Part) -> Option<Value> {
@@ -101,16 +151,6 @@ fn usage(prompt: &v1::PromptUsage, output_tokens: u32) -> Value {
     })
 }
 
-fn stop(reason: &StopReason) -> (&'static str, Option<&str>) {
-    match reason {
-        StopReason::EndTurn => ("end_turn", None),
-        StopReason::ToolUse => ("tool_use", None),
-        StopReason::StopString(text) => ("stop_sequence", Some(text)),
-        StopReason::MaxTokens | StopReason::Cancelled => ("max_tokens", None),
-        StopReason::Window => ("model_context_window_exceeded", None),
-    }
-}
-
 /// `type` is always one that the SDKs know. `cause` tells apart what they have no word for.
 fn miss_reason(diagnosis: &Diagnosis) -> Option<Value> {
     let miss = match diagnosis {
@@ -122,7 +162,7 @@ fn miss_reason(diagnosis: &Diagnosis) -> Option<Value> {
         MissCause::Model => "model_changed",
         MissCause::System => "system_changed",
         MissCause::Tools => "tools_changed",
-        MissCause::Message => "messages_changed",
+        MissCause::Message | MissCause::Compaction => "messages_changed",
         _ => "unavailable",
     };
     Some(json!({

@@ -37,7 +37,7 @@ fn change(kind: &str, name: &str) -> Value {
 }
 
 fn envelope(shape: Shape) -> Envelope {
-    Envelope { id: ResponseId::random(), model: "m".into(), shape }
+    Envelope { id: ResponseId::random(), model: "m".into(), shape, report: Report::default() }
 }
 
 fn text(text: &str) -> Step {
@@ -162,6 +162,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let flips = ["tool_removal", "tool_addition"].repeat(9).into_iter();
     let flips = flips.map(|kind| said("system", json!([change(kind, "f")])));
     let flips: Value = [said("user", json!("a"))].into_iter().chain(flips).collect();
+    const THINKING: &str = "clear_thinking_20251015";
+    let edits = |edits: Value| json!({ "context_management": { "edits": edits } });
     let cases = [
         (
             "`messages[1].content[0]`: content of type `image`",
@@ -170,7 +172,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("`document`", from("user", json!({ "type": "document", "source": {} }))),
         ("`image`", from("user", result)),
         ("`code_execution_tool_result`", from("assistant", ran)),
-        ("`compaction`", from("assistant", json!({ "type": "compaction", "content": "a" }))),
+        ("must not be empty", from("assistant", json!({ "type": "compaction", "content": "" }))),
         ("an output format", prefilled),
         ("role `user`", from("user", used.clone())),
         ("needs its `tool_result`", from("assistant", used)),
@@ -185,7 +187,16 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("messages[0].role", json!({ "messages": [said("robot", json!("a"))] })),
         ("`messages` must", json!({ "messages": [] })),
         ("cache_control.ttl", json!({ "cache_control": { "ttl": "1d" } })),
-        ("`compaction`", json!({ "compaction": { "type": "summarize" } })),
+        (
+            "cannot go with",
+            json!({ "compaction": { "type": "summarize" }, "context_management": {} }),
+        ),
+        ("`clear_all`", edits(json!([{ "type": "clear_all" }]))),
+        (
+            "above 0",
+            edits(json!([{ "type": THINKING, "keep": { "type": "thinking_turns", "value": 0 } }])),
+        ),
+        ("the first edit", edits(json!([{ "type": "compact_20260112" }, { "type": THINKING }]))),
         ("`max_tokens` is required", json!({ "max_tokens": null })),
         ("`stream`", json!({ "max_tokens": 0, "stream": true })),
         ("`tool_choice`", json!({ "max_tokens": 0, "tool_choice": { "type": "any" } })),

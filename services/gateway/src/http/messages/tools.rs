@@ -111,6 +111,22 @@ impl Toolbox {
         is_news.then_some(Notice::Tools { added, changed, removed, are_first })
     }
 
+    /// Takes a notice from a compaction block, for the client may have dropped what led to it.
+    pub fn recall(&mut self, notice: &Notice) {
+        let Notice::Tools { added, changed, removed, .. } = notice else { return };
+        self.has_changed = true;
+        for tool in added.iter().chain(changed) {
+            let known = self.known.entry(tool.name.clone());
+            let known = known.or_insert_with(|| Arc::new(tool.clone()));
+            self.offered.insert(tool.name.clone(), Arc::clone(known));
+            self.removed.remove(&tool.name);
+        }
+        for name in removed {
+            self.offered.remove(name);
+            self.removed.insert(name.clone());
+        }
+    }
+
     /// The tools that can be called at the end of the history, unless they are the first.
     pub fn offered_if_changed(&self) -> Option<Arc<[Tool]>> {
         self.has_changed.then(|| self.offered.values().map(|tool| Tool::clone(tool)).collect())

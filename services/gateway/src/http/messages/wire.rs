@@ -7,6 +7,7 @@
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
+use super::edits::{Compaction, Management};
 use crate::{http::one_or_many::OneOrMany, turn::Ttl};
 
 #[derive(Deserialize)]
@@ -29,8 +30,8 @@ pub struct Body {
     pub output_format: Option<Format>,
     pub cache_control: Option<CacheControl>,
     pub diagnostics: Option<Diagnostics>,
-    pub context_management: Option<IgnoredAny>,
-    pub compaction: Option<IgnoredAny>,
+    pub context_management: Option<Management>,
+    pub compaction: Option<Compaction>,
     pub thread: Option<Thread>,
     pub mcp_servers: Option<Vec<McpServer>>,
 }
@@ -76,6 +77,8 @@ pub struct Block {
     pub content: Option<OneOrMany<Block>>,
     pub is_error: Option<bool>,
     pub status: Option<String>,
+    // compaction, whose text is `content`
+    pub encrypted_content: Option<String>,
     // tool_reference
     pub tool_name: Option<String>,
     // tool_addition and tool_removal

@@ -17,6 +17,7 @@ use crate::{
 const WRITTEN_BREAKPOINTS: usize = 4;
 const MAX_KEY_CHARS: usize = 128;
 
+#[derive(Default)]
 pub struct CacheRequest {
     pub key: Option<String>,
     pub options: Option<CacheOptions>,
@@ -81,6 +82,17 @@ pub fn usage_details(usage: &v1::PromptUsage) -> Value {
     })
 }
 
+/// In the form of the Responses API.
+pub fn response_usage(usage: &v1::PromptUsage, output_tokens: u32, thinking_tokens: u32) -> Value {
+    json!({
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": usage_details(usage),
+        "output_tokens": output_tokens,
+        "output_tokens_details": { "reasoning_tokens": thinking_tokens },
+        "total_tokens": usage.prompt_tokens + output_tokens,
+    })
+}
+
 /// OpenAI's reasons all blame the request. A miss that the server caused is `unavailable` to its
 /// clients, and `cause` says what happened.
 pub fn diagnostics(diagnosis: &Diagnosis) -> Option<Value> {
@@ -93,6 +105,7 @@ pub fn diagnostics(diagnosis: &Diagnosis) -> Option<Value> {
     let reason = match miss.cause() {
         MissCause::Model => Some("model_changed"),
         MissCause::Tools => Some("tools_changed"),
+        MissCause::Compaction => Some("context_compacted"),
         MissCause::Setting if miss.subject == "thinking" => Some("reasoning_effort_changed"),
         MissCause::System | MissCause::Message | MissCause::Setting => Some("input_changed"),
         _ => None,

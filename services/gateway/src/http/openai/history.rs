@@ -99,6 +99,11 @@ impl History {
         text(content)
     }
 
+    pub fn truncate(&mut self, count: usize) {
+        self.messages.truncate(count);
+        self.marked.retain(|&index| index < count);
+    }
+
     pub fn prepend(&mut self, earlier: Vec<Message>) {
         self.marked.iter_mut().for_each(|index| *index += earlier.len());
         self.messages.splice(..0, earlier);

@@ -11,11 +11,7 @@ use std::time::UNIX_EPOCH;
 use axum::http::StatusCode;
 
 use super::{error::ApiError, models};
-use crate::{
-    Gateway,
-    error::Error,
-    turn::{Generation, TurnRequest},
-};
+use crate::{Gateway, error::Error};
 
 pub fn check_model(gateway: &Gateway, model: Option<&str>) -> Result<(), ApiError> {
     match model {
@@ -25,15 +21,15 @@ pub fn check_model(gateway: &Gateway, model: Option<&str>) -> Result<(), ApiErro
 }
 
 /// Some clients know an overflow by its code, some by Anthropic's words and some by OpenAI's.
-pub async fn start(gateway: &Gateway, turn: TurnRequest) -> Result<Generation, ApiError> {
-    gateway.pipeline.start(turn).await.map_err(|error| match error {
+pub fn refusal(error: Error) -> ApiError {
+    match error {
         Error::Overflow { window_tokens, .. } => ApiError::new(
             StatusCode::BAD_REQUEST,
             "context_length_exceeded",
             format!("{error}. This model's maximum context length is {window_tokens} tokens."),
         ),
         other => other.into(),
-    })
+    }
 }
 
 pub fn unix_time_s() -> u64 {

@@ -6,7 +6,7 @@ use hearth_context::{Message, Part, Role};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::item;
+use super::{compaction, item};
 use crate::http::{
     one_or_many::OneOrMany,
     openai::{
@@ -40,6 +40,10 @@ impl From<String> for InputItem {
 }
 
 impl InputItem {
+    pub fn is(&self, kind: &str) -> bool {
+        self.r#type.as_deref() == Some(kind)
+    }
+
     pub fn add_to(self, history: &mut History, declared: &mut Vec<Declared>) -> Result<(), String> {
         let part = match self.r#type.as_deref().unwrap_or("message") {
             "message" => match self.role.ok_or("a message has no `role`")? {
@@ -63,6 +67,8 @@ impl InputItem {
             "function_call_output" | "custom_tool_call_output" => {
                 return history.answer(self.call_id, self.output);
             }
+            "compaction" => return compaction::resume(history, self.encrypted_content.as_deref()),
+            "compaction_trigger" => return Err("a `compaction_trigger` must be last".to_owned()),
             "additional_tools" => {
                 declared.extend(self.tools.into_iter().flatten());
                 return Ok(());

@@ -1,8 +1,9 @@
-//! `POST /v1/responses` and `/v1/responses/input_tokens`.
+//! `POST /v1/responses`, `/v1/responses/compact` and `/v1/responses/input_tokens`.
 //!
 //! `request` reads the settings and `input` the items. `writer` makes a response and its events of
 //! the steps, one `item` after another. `store` serves `previous_response_id`.
 
+mod compaction;
 mod events;
 mod input;
 mod item;
@@ -12,7 +13,7 @@ mod store;
 mod tests;
 mod writer;
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use axum::{
     Json, Router,
@@ -21,51 +22,74 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
+use futures::StreamExt;
+use hearth_context::Message;
+use hearth_kvstore::Owner;
 use serde_json::{Value, json};
 
 pub use self::store::Store;
-use self::{request::ResponsesRequest, writer::Writer};
-use super::{body::Call, error::ApiError, hints, openai, sse};
+use self::{request::ResponsesRequest, store::Exchange, writer::Writer};
+use super::{
+    body::Call,
+    context::{self, Asked, Event, Managed, Report, Summary},
+    error::ApiError,
+    hints, openai, sse,
+};
 use crate::{
     Gateway, blocking,
+    error::Error,
     turn::{Step, TurnRequest},
 };
 
 pub fn routes() -> Router<Gateway> {
     Router::new()
         .route("/v1/responses", post(create))
+        .route("/v1/responses/compact", post(compact))
         .route("/v1/responses/input_tokens", post(count_tokens))
 }
 
 async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Response, ApiError> {
     let mut request = read(&gateway, &mut call).await?;
-    let (conversation, marked) = request.take_conversation()?;
-    let ResponsesRequest { options, cache, stream, origins, skipped, echo, mut to_store, .. } =
-        request;
-
-    let (tenant, cache) = (call.tenant, cache.resolve(&marked, &call.headers));
-    let (input, received) = (conversation.into(), call.received);
-    let turn = TurnRequest { tenant: tenant.clone(), input, options, cache, received };
-    let mut generation = openai::start(&gateway, turn).await?;
-    let mut writer = Writer::new(generation.id(), gateway.model, origins, echo);
+    let tenant = call.tenant.clone();
+    let (turn, opening) = manage(&gateway, call, &mut request)?;
+    let ResponsesRequest { stream, origins, skipped, echo, mut to_store, .. } = request;
+    let mut writer = Writer::new(turn.id, gateway.model, origins, echo);
     // A response is stored before its client can hear that it has ended.
-    let (store, owner) = (gateway.responses, generation.owner());
-    let mut keep = move |step: &Step| {
-        if let Step::Ended(outcome) = step
-            && let Some(exchange) = to_store.take()
-        {
-            store.keep(&tenant, owner, exchange, outcome);
+    let (store, mut owner) = (gateway.responses, Owner::default());
+    let mut keep = move |event: &mut Event| match event {
+        Event::Report(report) => {
+            owner = report.owner;
+            reopen(report, &opening);
+            if let (Some(handover), Some(exchange)) = (&report.handover, &mut to_store) {
+                *exchange = Exchange { previous: None, messages: handover.messages.clone() };
+            }
         }
+        Event::Step(Ok(Step::Ended(outcome))) => {
+            if let Some(exchange) = to_store.take() {
+                store.keep(&tenant, owner, exchange, outcome);
+            }
+        }
+        Event::Step(_) => {}
     };
 
+    let mut events = turn.stream().await.map_err(openai::refusal)?;
     let mut response = if stream {
-        sse::respond(generation.stream().await?, move |step, frames| {
-            writer.write(step.inspect(&mut keep), Some(frames));
+        sse::respond(events, move |mut event, frames| {
+            keep(&mut event);
+            match event {
+                Event::Report(report) => writer.report = report,
+                Event::Step(step) => writer.write(step, Some(frames)),
+            }
         })
     } else {
-        while !writer.has_ended() {
-            let step = generation.next().await.inspect(&mut keep)?;
-            writer.write(Ok(step), None);
+        while !writer.has_ended()
+            && let Some(mut event) = events.next().await
+        {
+            keep(&mut event);
+            match event {
+                Event::Report(report) => writer.report = report,
+                Event::Step(step) => writer.write(Ok(step.map_err(openai::refusal)?), None),
+            }
         }
         Json(writer.response()).into_response()
     };
@@ -73,13 +97,47 @@ async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Respon
     Ok(response)
 }
 
+async fn compact(State(gateway): State<Gateway>, mut call: Call) -> Result<Json<Value>, ApiError> {
+    let mut request = read(&gateway, &mut call).await?;
+    request.asked = Asked { summary: Some(Summary::now(None)), ..Asked::default() };
+    let (turn, opening) = manage(&gateway, call, &mut request)?;
+    let (mut report, outcome) = turn.finish().await.map_err(openai::refusal)?;
+    reopen(&mut report, &opening);
+    Ok(compaction::compacted(outcome.id, &report))
+}
+
 async fn count_tokens(
     State(gateway): State<Gateway>,
     mut call: Call,
 ) -> Result<Json<Value>, ApiError> {
-    let (conversation, _) = read(&gateway, &mut call).await?.take_conversation()?;
-    let tokens = gateway.pipeline.count_tokens(&call.tenant, conversation, None).await?;
+    let mut request = read(&gateway, &mut call).await?;
+    let (conversation, _) = request.take_conversation()?;
+    let edited = context::edited(&gateway, &call.tenant, &conversation, &request.asked).await?;
+    let shown = edited.unwrap_or(conversation);
+    let tokens = gateway.pipeline.count_tokens(&call.tenant, shown, None).await?;
     Ok(Json(json!({ "object": "response.input_tokens", "input_tokens": tokens })))
+}
+
+/// Takes the request's turn. Also returns the system messages that a compaction item must hold.
+fn manage(
+    gateway: &Gateway,
+    Call { tenant, received, headers, .. }: Call,
+    request: &mut ResponsesRequest,
+) -> Result<(Managed, Vec<Message>), Error> {
+    let asked = mem::take(&mut request.asked);
+    let opening = asked.summary.as_ref().map(|_| compaction::opening(&request.history.messages));
+    let opening = opening.unwrap_or_default().to_vec();
+    let (conversation, marked) = request.take_conversation()?;
+    let cache = mem::take(&mut request.cache).resolve(&marked, &headers);
+    let options = mem::take(&mut request.options);
+    let turn = TurnRequest { tenant, input: conversation.into(), options, cache, received };
+    Ok((Managed::new(gateway, turn, asked), opening))
+}
+
+fn reopen(report: &mut Report, opening: &[Message]) {
+    if let Some(handover) = &mut report.handover {
+        handover.messages.splice(..0, opening.iter().cloned());
+    }
 }
 
 /// The request, with the history of the response that it continues.

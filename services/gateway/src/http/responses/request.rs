@@ -10,11 +10,16 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 
-use super::{input::InputItem, store::Exchange};
+use super::{
+    compaction::{self, Management, Truncation},
+    input::InputItem,
+    store::Exchange,
+};
 use crate::{
     error::Error,
     http::{
         body::read_json,
+        context::{Asked, Summary},
         one_or_many::OneOrMany,
         openai::{
             self,
@@ -38,6 +43,7 @@ pub struct ResponsesRequest {
     thinking: Option<bool>,
     pub options: Options,
     pub cache: CacheRequest,
+    pub asked: Asked,
     pub stream: bool,
     pub origins: Origins,
     /// The types of the tools that the model is not shown.
@@ -87,6 +93,8 @@ struct Body {
     prompt_cache_key: Option<String>,
     prompt_cache_options: Option<CacheOptions>,
     prompt_cache_retention: Option<Retention>,
+    context_management: Option<Vec<Management>>,
+    truncation: Option<Truncation>,
 
     // These need state that only OpenAI has.
     background: Option<bool>,
@@ -114,7 +122,13 @@ impl ResponsesRequest {
         ])?;
         let (mut history, mut declared) =
             (History::default(), body.tools.take().unwrap_or_default());
-        for (index, item) in body.input.take().into_iter().flat_map(|input| input.0).enumerate() {
+        let mut items = body.input.take().map(|input| input.0).unwrap_or_default();
+        let mut asked = compaction::asked(body.context_management.take(), body.truncation.take());
+        if items.pop_if(|last| last.is("compaction_trigger")).is_some() {
+            asked.summary = Some(Summary::now(None));
+        }
+        let is_compacted = items.iter().any(|item| item.is("compaction"));
+        for (index, item) in items.into_iter().enumerate() {
             let added = item.add_to(&mut history, &mut declared);
             added.map_err(|cause| Error::Invalid(format!("`input[{index}]`: {cause}")))?;
         }
@@ -124,7 +138,8 @@ impl ResponsesRequest {
         let tools = origins.flatten(callable)?;
         let options = body.options(&tools)?;
 
-        let previous = body.previous_response_id.as_deref().map(ResponseId::parse);
+        let previous = body.previous_response_id.as_deref().filter(|_| !is_compacted);
+        let previous = previous.map(ResponseId::parse);
         let effort = body.reasoning.and_then(|reasoning| reasoning.effort);
         Ok(Self {
             model: body.model,
@@ -140,6 +155,7 @@ impl ResponsesRequest {
                 options: body.prompt_cache_options,
                 retention: body.prompt_cache_retention,
             },
+            asked,
             stream: body.stream == Some(true),
             origins,
             skipped: hosted.into_iter().map(|tool| tool.r#type).collect(),

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
+    compaction,
     events::Events,
     item::{Item, Kind, Status},
     request::Echo,
@@ -16,6 +17,7 @@ use super::{
 use crate::{
     error::Error,
     http::{
+        context::Report,
         openai::{self, caching, logprobs, tools::Origins},
         sse::Frames,
     },
@@ -32,6 +34,7 @@ pub struct Writer {
     /// Of tokens whose text is still held back.
     early_logprobs: Vec<Value>,
     sent_events: u64,
+    pub report: Report,
 }
 
 #[derive(Serialize)]
@@ -45,6 +48,8 @@ struct Progress {
     incomplete_details: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_cache_diagnostics: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context_window: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -74,9 +79,20 @@ impl Writer {
             error: None,
             incomplete_details: None,
             prompt_cache_diagnostics: None,
+            context_window: None,
         };
-        let early_logprobs = Vec::new();
-        Self { id, model, origins, echo, progress, open: None, early_logprobs, sent_events: 0 }
+        let (early_logprobs, report) = (Vec::new(), Report::default());
+        Self {
+            id,
+            model,
+            origins,
+            echo,
+            progress,
+            open: None,
+            early_logprobs,
+            sent_events: 0,
+            report,
+        }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -95,7 +111,11 @@ impl Writer {
         }
         match step {
             // Codex does not count an SSE comment as a sign of life.
-            Ok(Step::KeepAlive | Step::Started(_)) => self.announce("response.in_progress", events),
+            Ok(Step::KeepAlive) => self.announce("response.in_progress", events),
+            Ok(Step::Started(_)) => {
+                self.announce("response.in_progress", events);
+                self.hand_over(events);
+            }
             Ok(Step::Text(delta)) => {
                 self.early_logprobs.extend(logprobs::entries(&delta.logprobs));
                 if !delta.text.is_empty() {
@@ -119,6 +139,16 @@ impl Writer {
             Err(error) => self.fail(&error, events),
         }
         self.sent_events = events.next_number;
+    }
+
+    /// A compaction is the first item, and comes whole.
+    fn hand_over(&mut self, events: &mut Events) {
+        let Some(handover) = self.report.handover.take() else { return };
+        let item = compaction::item(self.id, &handover);
+        for name in ["response.output_item.added", "response.output_item.done"] {
+            events.send(name, || json!({ "output_index": 0, "item": item }));
+        }
+        self.progress.output.push(item);
     }
 
     /// The open item if it is of this kind, and otherwise a new one.
@@ -155,13 +185,18 @@ impl Writer {
         self.close_item(status, events);
         self.progress.status = status;
         self.progress.prompt_cache_diagnostics = caching::diagnostics(&outcome.diagnosis);
-        self.progress.usage = Some(json!({
-            "input_tokens": outcome.usage.prompt_tokens,
-            "input_tokens_details": caching::usage_details(&outcome.usage),
-            "output_tokens": outcome.output_tokens,
-            "output_tokens_details": { "reasoning_tokens": outcome.thinking_tokens },
-            "total_tokens": outcome.usage.prompt_tokens + outcome.output_tokens,
-        }));
+        self.progress.context_window = Some(self.report.window_after(outcome));
+        // Clients judge their window by this, so a summary counts only where it is all there is.
+        self.progress.usage = Some(match &self.report.spent {
+            Some((usage, output_tokens)) if self.report.is_paused => {
+                caching::response_usage(usage, *output_tokens, 0)
+            }
+            _ => caching::response_usage(
+                &outcome.usage,
+                outcome.output_tokens,
+                outcome.thinking_tokens,
+            ),
+        });
         self.announce(name, events);
     }
 

@@ -1,14 +1,32 @@
 //! What stands for a text that is too long. It is never longer than it was asked to be.
 
-use super::wording;
+mod outline;
+mod syntax;
 
-/// A result's preview. It opens by saying how large the whole is.
-pub(super) fn preview(text: &str, most_characters: usize, most_lines: usize) -> String {
+use serde_json::Value;
+
+use super::wording;
+use crate::ToolCall;
+
+/// A result's preview, which opens by saying how large the whole is. If `path` names source code and
+/// `text` is that, it is cut at its syntax, and otherwise by lines.
+pub fn preview(text: &str, path: &str, most_characters: usize, most_lines: usize) -> String {
     let heading = wording::preview_heading(text.chars().count(), text.lines().count());
-    match most_characters.checked_sub(heading.chars().count()) {
-        Some(room) => heading + &head_and_tail(text, room, most_lines),
-        None => head_and_tail(text, most_characters, most_lines),
-    }
+    let Some(room) = most_characters.checked_sub(heading.chars().count()) else {
+        return head_and_tail(text, most_characters, most_lines);
+    };
+    let outline = outline::outline(text, path, room, most_lines);
+    heading + &outline.unwrap_or_else(|| head_and_tail(text, room, most_lines))
+}
+
+/// The first source file that `call` names, as an argument or as a word of a command.
+pub(super) fn source_path(call: &ToolCall) -> Option<&str> {
+    let values = call.arguments.as_object()?.values();
+    let values = values
+        .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    let is_separator = |letter: char| letter.is_whitespace() || "'\"`;|&()<>".contains(letter);
+    let mut words = values.filter_map(Value::as_str).flat_map(|text| text.split(is_separator));
+    words.find(|word| syntax::language(word).is_some())
 }
 
 /// The two ends of `text`, in whole lines unless that would waste half of the room.
@@ -56,7 +74,7 @@ mod tests {
         assert_eq!(head_and_tail(&text, 9999, 100), text);
         for text in [text, "é".repeat(300), "\n".repeat(300), "字\r\n".repeat(300)] {
             for most in 0..200 {
-                assert!(preview(&text, most, usize::MAX).chars().count() <= most);
+                assert!(preview(&text, "", most, usize::MAX).chars().count() <= most);
             }
         }
     }
