@@ -29,8 +29,12 @@ impl<'a> Cluster<'a> {
 
     /// Its workers run `sim`, at 50 steps a second.
     pub async fn simulated(site: &'a Site) -> Self {
+        Self::simulated_around(site, EtcdServer::start().await)
+    }
+
+    pub fn simulated_around(site: &'a Site, etcd: EtcdServer) -> Self {
         let engine = &[("HEARTH_ENGINE", "sim"), ("HEARTH_SIM", "step=0.02")];
-        Self { engine, ..Self::start(site).await }
+        Self { etcd, site, engine, processes: AtomicUsize::new(0) }
     }
 
     /// `hearth` with `words`, and a data folder of its own.

@@ -1,6 +1,11 @@
 //! A real etcd on loopback, which a test can pause, kill and start again.
 
-use std::{env, net::TcpListener, path::PathBuf, process::Stdio};
+use std::{
+    env,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
 
 use etcd_client::{Client, GetOptions};
 use rustix::process::Signal;
@@ -16,6 +21,7 @@ pub const PREFIX: &str = "/hearth/members/";
 
 pub struct EtcdServer {
     pub url: String,
+    tls_flags: Vec<String>,
     process: Option<(Child, TempDir)>,
 }
 
@@ -32,7 +38,20 @@ fn program() -> PathBuf {
 
 impl EtcdServer {
     pub async fn start() -> Self {
-        let mut etcd = Self { url: format!("http://{}", lasting_address()), process: None };
+        Self::start_as("http", Vec::new()).await
+    }
+
+    /// With the files `cert`, `key` and `ca` in `folder`. Its clients need a certificate.
+    pub async fn start_with_tls(folder: &Path) -> Self {
+        let files = [("cert", "cert"), ("key", "key"), ("trusted-ca", "ca")];
+        let flags =
+            files.map(|(flag, file)| format!("--{flag}-file={}", folder.join(file).display()));
+        Self::start_as("https", [&flags[..], &["--client-cert-auth".to_owned()]].concat()).await
+    }
+
+    async fn start_as(scheme: &str, tls_flags: Vec<String>) -> Self {
+        let url = format!("{scheme}://{}", lasting_address());
+        let mut etcd = Self { url, tls_flags, process: None };
         etcd.start_empty().await;
         etcd
     }
@@ -42,7 +61,7 @@ impl EtcdServer {
         let (data, peer_url) = (folder(), format!("http://{}", lasting_address()));
         let mut command = Command::new(program());
         command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
-        command.arg("--data-dir").arg(data.path());
+        command.arg("--data-dir").arg(data.path()).args(&self.tls_flags);
         command.args(["--listen-client-urls", &self.url, "--advertise-client-urls", &self.url]);
         command.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url]);
         command.args(["--initial-cluster", &format!("default={peer_url}")]);
@@ -50,7 +69,7 @@ impl EtcdServer {
         command.stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
         let process = command.spawn().expect("these tests need etcd; `make setup` installs it");
         self.process = Some((process, data));
-        let address = self.url.trim_start_matches("http://");
+        let (_, address) = self.url.split_once("://").unwrap();
         eventually("etcd listens", async || TcpStream::connect(address).await.is_ok()).await;
     }
 

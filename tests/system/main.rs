@@ -5,11 +5,13 @@
 
 #![cfg(test)]
 
+mod access;
 mod bench_pool;
 mod caching;
 mod cluster;
 mod commands;
 mod completions;
+mod doctor;
 mod etcd;
 mod failover;
 mod faults;
@@ -24,10 +26,13 @@ mod outages;
 mod processes;
 mod replicas;
 mod retention;
+mod retirement;
 mod server;
 mod sessions;
 mod sharing;
 mod simulate_cluster;
 mod simulate_pool;
+mod telemetry;
 mod tenants;
+mod tls;
 mod vllm;

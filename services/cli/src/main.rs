@@ -5,6 +5,7 @@ mod chat;
 mod client;
 mod config_file;
 mod demo;
+mod doctor;
 mod explain;
 mod model;
 mod operator;
@@ -56,6 +57,9 @@ enum Command {
     Operator(operator::Command),
     /// Show how the cache served each turn of a session, and why it missed
     Explain(explain::Args),
+    /// Check this machine's GPU, RDMA, memory and disks, and etcd
+    #[command(arg = config_file::flag())]
+    Doctor(doctor::Args),
     /// Start a throw-away server and play a short agent session on it
     Demo(demo::Args),
     /// Measure a server or the engine
@@ -117,6 +121,7 @@ fn run() -> anyhow::Result<ExitCode> {
             Command::Chat(args) => chat::run(args).await,
             Command::Operator(command) => operator::run(command).await,
             Command::Explain(args) => explain::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
             Command::Demo(args) => demo::run(args).await,
             Command::Bench(command) => bench::run(command).await,
             Command::Simulate(simulation) => simulate::run(simulation).await,

@@ -14,14 +14,18 @@ pub struct Size(pub u64);
 impl Size {
     /// A quarter of the memory that this process may use, up to 2 GiB.
     pub fn default_dram() -> Self {
+        Self((Self::memory().0 / 4).min(2 * GIB))
+    }
+
+    /// The machine's memory, or its cgroup's limit.
+    pub fn memory() -> Self {
         let mut system = System::new();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
         let limit = sysinfo::get_current_pid().ok().and_then(|pid| {
             system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), false);
             system.process(pid)?.cgroup_limits()
         });
-        let memory = limit.map_or(system.total_memory(), |limit| limit.total_memory);
-        Self((memory / 4).min(2 * GIB))
+        Self(limit.map_or(system.total_memory(), |limit| limit.total_memory))
     }
 
     /// Half of the disk space that the tier could have, up to 8 GiB. It is a power of two, so that it

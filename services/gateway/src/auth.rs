@@ -47,6 +47,7 @@ impl Identity {
 impl Gateway {
     /// Counts a client's request against its tenant's rate.
     pub(crate) fn admit(&self, tenant: &TenantName) -> Result<(), Error> {
+        tracing::Span::current().record("tenant", tenant.as_str());
         self.tenants.admit(tenant.as_str(), Instant::now()).map_err(|over| {
             self.refusals.count(tenant);
             Error::OverRate(over)

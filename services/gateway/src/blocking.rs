@@ -9,7 +9,9 @@ const INLINE_BYTES: usize = 32 << 10;
 pub async fn run<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Internal(error.to_string()))?
+    let span = tracing::Span::current();
+    let work = tokio::task::spawn_blocking(move || span.in_scope(work));
+    work.await.map_err(|error| Error::Internal(error.to_string()))?
 }
 
 /// Runs `work`, whose cost follows `input_bytes`, on a blocking thread if that is worth it.

@@ -4,7 +4,11 @@
 //! not, must say that it neither has nor claims it. Calls go to internal ports, which forward
 //! nothing, so none makes a second hop.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use hearth_cluster::{PeerChannel, Peers, Replica, Replicas};
@@ -20,7 +24,7 @@ use crate::{
 };
 
 /// How long a call waits for a gateway that is restarting.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 /// Drawn anew each time, so that two gateways that claim one id fall out of step.
 const PAUSE_MS: std::ops::Range<u64> = 20..200;
 /// Past this many, all are forgotten, and each costs one more question.
@@ -122,10 +126,29 @@ impl Homes {
     }
 
     /// The gateway that has the session, or else whether one may be creating it.
+    ///
+    /// A session may move from one that has yet to answer to one that has. So all are asked again
+    /// after a gateway that sends sessions away has said no.
     async fn ask_all(
         &self,
         key: &SessionKey,
         credentials: &Credentials,
+    ) -> Result<(Option<Replica>, bool), Status> {
+        let mut senders = HashSet::new();
+        loop {
+            let known_senders = senders.len();
+            let answer = self.ask_once(key, credentials, &mut senders).await?;
+            if answer.0.is_some() || senders.len() == known_senders {
+                return Ok(answer);
+            }
+        }
+    }
+
+    async fn ask_once(
+        &self,
+        key: &SessionKey,
+        credentials: &Credentials,
+        senders: &mut HashSet<String>,
     ) -> Result<(Option<Replica>, bool), Status> {
         let own = self.replicas.own();
         let ask = |replica: Replica| async move {
@@ -142,6 +165,9 @@ impl Homes {
         let mut answers: FuturesUnordered<_> = self.others()?.into_iter().map(ask).collect();
         let (mut is_contested, mut failure) = (false, None);
         while let Some((answer, replica)) = answers.next().await {
+            if answer.as_ref().is_ok_and(|answer| answer.get_ref().has_sent) {
+                senders.insert(replica.id.clone());
+            }
             match answer.map(|answer| answer.into_inner().presence()) {
                 Ok(Presence::Held) => return Ok((Some(replica), false)),
                 Ok(Presence::Absent) => {}

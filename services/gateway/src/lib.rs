@@ -2,7 +2,8 @@
 //!
 //! `grpc` and `http` translate their protocols and nothing more. Both run the one pipeline in
 //! `turn`; gRPC turns reach it through `session`, which keeps each conversation in `store`.
-//! `compaction` keeps a conversation inside the window, and `homes` finds the gateway that has a session.
+//! `compaction` keeps a conversation inside the window.
+//! `homes` finds the gateway that has a session, and `retirement` moves it to another.
 //! `cache` remembers recent turns and explains their misses, and `routing` finds each a worker.
 //! `operator` watches and steers the workers.
 
@@ -17,6 +18,7 @@ mod http;
 mod lifecycle;
 mod metrics;
 mod operator;
+mod retirement;
 mod routing;
 mod session;
 mod store;
@@ -43,6 +45,7 @@ use crate::{
     http::ResponseStore,
     metrics::Metrics,
     operator::{Nodes, Purger},
+    retirement::Retirement,
     routing::Router,
     session::Sessions,
     store::Store,
@@ -170,14 +173,20 @@ impl Gateway {
 
     /// `SessionService` and `AdminService`, for a gateway that is the only one.
     pub fn grpc_routes(&self) -> Routes {
-        Port { gateway: self.clone(), homes: None, is_internal: false }.routes()
+        Port { gateway: self.clone(), homes: None, retirement: None, is_internal: false }.routes()
     }
 
     /// The same for one of several, and then the routes that only those others may reach.
-    pub fn replica_routes(&self, replicas: Replicas, peers: Peers) -> [Routes; 2] {
-        let homes = Some(Arc::new(Homes::new(replicas, peers)));
-        let port = |is_internal| Port { gateway: self.clone(), homes: homes.clone(), is_internal };
-        [port(false).routes(), port(true).routes()]
+    pub fn replica_routes(
+        &self,
+        replicas: Replicas,
+        peers: Peers,
+    ) -> Result<[Routes; 2], store::StoreError> {
+        let homes = Arc::new(Homes::new(replicas, peers));
+        let retirement = Some(Retirement::start(Arc::clone(&homes), Arc::clone(&self.sessions))?);
+        let port =
+            Port { gateway: self.clone(), homes: Some(homes), retirement, is_internal: false };
+        Ok([port.clone().routes(), Port { is_internal: true, ..port }.routes()])
     }
 
     /// Names the session store, wherever it is moved.

@@ -14,6 +14,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use tracing::Span;
 
 use crate::{auth::TenantName, error::Error, operator::PoolMetrics, turn::Start};
 
@@ -179,6 +180,9 @@ impl Metrics {
         let tenant = [("tenant", tenant.as_str().to_owned())];
         self.tenant_prompt_tokens.get_or_create(&tenant).inc_by(usage.prompt_tokens.into());
         self.tenant_cached_tokens.get_or_create(&tenant).inc_by(usage.cached_tokens.into());
+        Span::current()
+            .record("prompt_tokens", i64::from(usage.prompt_tokens))
+            .record("cached_tokens", i64::from(usage.cached_tokens));
         self.prompt_tokens.inc_by(usage.prompt_tokens.into());
         for served in &usage.cached_by_tier {
             let tier = tier_label(served.tier());
@@ -197,6 +201,9 @@ impl Metrics {
     /// Counts what was generated, however the turn ended.
     pub fn count_reply(&self, output_tokens: u32, ttft_ms: f64, received: Instant) {
         if output_tokens > 0 {
+            Span::current()
+                .record("output_tokens", i64::from(output_tokens))
+                .record("ttft_ms", ttft_ms);
             self.output_tokens.inc_by(output_tokens.into());
             self.ttft_seconds.observe(ttft_ms / 1e3);
         }

@@ -15,8 +15,8 @@ use anyhow::{anyhow, bail};
 use clap::builder::PossibleValue;
 use clap::{Arg, ArgAction, Command, CommandFactory};
 use hearth_gateway::CacheConfig;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
 
 use crate::roles::access::{self, AccessTables};
@@ -32,7 +32,7 @@ pub struct Credentials {
     pub path: Option<PathBuf>,
     #[serde(skip)]
     pub access: AccessTables,
-    #[serde(alias = "cluster-secret")]
+    #[serde(default, alias = "cluster-secret", deserialize_with = "secret")]
     pub cluster_secret: Option<String>,
     #[serde(skip)]
     pub cache: CacheConfig,
@@ -42,6 +42,11 @@ const CREDENTIAL_KEYS: &[&str] = &["cluster-secret", "prices", "global-prefix", 
 
 /// How like a known key an unknown one must be, for that to be suggested.
 const LIKENESS: f64 = 0.8;
+
+/// serde's own error would quote a secret that is all digits and has no quotes.
+fn secret<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Option::deserialize(deserializer).map_err(|_| serde::de::Error::custom("it takes a string"))
+}
 
 /// Makes a subcommand read a file.
 pub fn flag() -> Arg {

@@ -40,6 +40,7 @@ fn mistakes_are_named_with_their_line() {
     let cases = [
         ("decode = 1\ndrum = '1Gi'", "line 2: unknown field `drum`; did you mean `dram`?"),
         ("data_dir = 'a'\n\ndata-dir = 'b'", "line 3: `data-dir` is set twice"),
+        ("cluster_secret = 1234", "line 1: `cluster_secret`: it takes a string"),
         ("endpoint = 'a:1'", "line 1: unknown field `endpoint`"),
         ("dram = 'lots'", "line 1: `dram`: \"lots\" is not a size"),
         ("\ndram = ['1Gi']", "line 2: `dram`: it takes a string or a number"),

@@ -5,6 +5,7 @@ mod evictions;
 mod pin;
 mod pool;
 mod purge;
+mod retire;
 mod sessions;
 mod status;
 mod top;
@@ -35,7 +36,7 @@ pub enum Command {
     Sessions(sessions::Args),
     /// Watch the pool live
     Top(top::Args),
-    /// Take a worker out of service, and hand its sessions to the others
+    /// Take a worker or a gateway out of service, and hand its sessions to the others
     Drain(drain::Args),
     /// Keep a session's latest prompt in the pool for a time
     Pin(pin::Args),

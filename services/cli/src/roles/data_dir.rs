@@ -23,11 +23,14 @@ pub struct DataDir {
 }
 
 impl DataOptions {
-    pub fn open(&self, part: &str) -> anyhow::Result<DataDir> {
-        let root = (self.data_dir.clone())
+    pub fn root(&self) -> anyhow::Result<PathBuf> {
+        (self.data_dir.clone())
             .or_else(|| Some(dirs::data_dir()?.join("hearth")))
-            .context("there is no home folder to keep data in; name one with --data-dir")?;
-        DataDir::open("--data-dir", &root, part)
+            .context("there is no home folder to keep data in; name one with --data-dir")
+    }
+
+    pub fn open(&self, part: &str) -> anyhow::Result<DataDir> {
+        DataDir::open("--data-dir", &self.root()?, part)
     }
 }
 
@@ -58,7 +61,7 @@ impl DataDir {
     }
 }
 
-fn held_bytes(folder: &Path) -> io::Result<u64> {
+pub fn held_bytes(folder: &Path) -> io::Result<u64> {
     const STAT_BLOCK_BYTES: u64 = 512;
     let mut total = 0;
     for entry in fs::read_dir(folder)? {

@@ -104,7 +104,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         address: advertised.to_string(),
     });
     let [for_clients, for_gateways] =
-        node.gateway.replica_routes(enrolment.replicas().clone(), link.peers.clone());
+        node.gateway.replica_routes(enrolment.replicas().clone(), link.peers.clone())?;
     node.gateway.catch_up().await;
     node.servers.serve_grpc(grpc.listener, for_clients, None);
     node.servers.serve_grpc(internal.listener, for_gateways, Some(link.secret.clone()));

@@ -73,7 +73,11 @@ impl ClusterOptions {
         Ok(Link { etcd, secret, guard, peers, view, tls })
     }
 
-    fn etcd(&self, secret: ClusterSecret) -> anyhow::Result<Etcd> {
+    pub fn names_etcd(&self) -> bool {
+        !self.etcd.is_empty()
+    }
+
+    pub fn etcd(&self, secret: ClusterSecret) -> anyhow::Result<Etcd> {
         let etcd = Etcd::new(&self.etcd, secret)?;
         let tls = self.tls.for_etcd(etcd.endpoints())?;
         Ok(etcd.with_tls(tls))

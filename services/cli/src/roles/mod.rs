@@ -22,6 +22,7 @@ mod transfer;
 pub mod up;
 pub mod worker;
 
+pub use self::{data_dir::DataOptions, joining::ClusterOptions, storage::PoolOptions};
 use crate::output;
 
 /// A process that has started.

@@ -1,14 +1,14 @@
 //! The KV pool of `hearth up` or of a worker.
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
 use hearth_kvstore::{Eviction, NvmeConfig, Pool, PoolConfig};
 
-use super::data_dir::{DataDir, DataOptions};
+use super::data_dir::{self, DataDir, DataOptions};
 use crate::size::Size;
 
 const PART: &str = "pool";
@@ -19,13 +19,13 @@ const SAVE_LIMIT: Duration = Duration::from_secs(5);
 pub struct PoolOptions {
     /// Bounds all KV in host memory [default: 2GiB, less on a small machine]
     #[arg(long, env = "HEARTH_DRAM", value_name = "SIZE")]
-    dram: Option<Size>,
+    pub dram: Option<Size>,
     /// Bounds the KV on disk; 0 keeps none there [default: 8GiB, less on a small disk]
     #[arg(long, env = "HEARTH_NVME", value_name = "SIZE")]
-    nvme: Option<Size>,
+    pub nvme: Option<Size>,
     /// A folder on each drive, separated by commas [default: the data folder]
     #[arg(long, env = "HEARTH_NVME_DIR", value_name = "DIR", value_delimiter = ',')]
-    nvme_dir: Vec<PathBuf>,
+    pub nvme_dir: Vec<PathBuf>,
     /// The most bytes written to the drives in a second [default: no limit]
     #[arg(long, env = "HEARTH_NVME_WRITE_RATE", value_name = "SIZE", value_parser = rate)]
     nvme_write_rate: Option<NonZeroU64>,
@@ -46,6 +46,11 @@ pub struct Storage {
 }
 
 impl PoolOptions {
+    /// What a tier from an earlier run takes up on `drive`.
+    pub fn held_bytes(drive: &Path) -> u64 {
+        data_dir::held_bytes(&drive.join(PART)).unwrap_or(0)
+    }
+
     /// Other processes on this machine can read a `shareable` pool without a socket in between.
     pub fn reserve(&self, data: &DataOptions, shareable: bool) -> anyhow::Result<Storage> {
         let drives: Vec<_> = if self.nvme_dir.is_empty() {

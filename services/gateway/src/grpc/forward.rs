@@ -1,5 +1,7 @@
 //! Takes a call to its session's home, and answers other gateways that look for one.
 
+use std::sync::Arc;
+
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -8,6 +10,7 @@ use hearth_cluster::{PeerChannel, Replica};
 use hearth_proto::v1::{
     self, Presence, home_service_server::HomeService, session_service_client::SessionServiceClient,
 };
+use rand::seq::IndexedRandom;
 use tokio::sync::mpsc;
 use tonic::{Code, Request, Response, Status, Streaming};
 
@@ -15,6 +18,7 @@ use super::{Caller, Port};
 use crate::{
     error::Error,
     homes::{Homes, or_unreachable, patiently},
+    retirement::Retirement,
     store::SessionKey,
 };
 
@@ -36,8 +40,16 @@ impl Port {
         homes.replicas.others().is_none_or(|others| !others.is_empty()).then_some(homes)
     }
 
+    /// Refuses a call that was meant for an earlier owner of this address.
+    pub(super) fn addressed_as(&self, id: &str) -> Result<(&Homes, &Arc<Retirement>), Error> {
+        let parts = self.homes.as_deref().zip(self.retirement.as_ref());
+        parts.filter(|(homes, _)| homes.replicas.own().id == id).ok_or_else(|| {
+            Error::Unavailable(format!("gateway {id} is down, and another has its address"))
+        })
+    }
+
     /// Makes `call` at the session's home, if that is another gateway. It may be made again after
-    /// a failure on the way.
+    /// a failure on the way. Otherwise the session stays here for as long as `caller` lives.
     pub(super) async fn at_home<Message: Clone, T, Answer>(
         &self,
         caller: &Caller,
@@ -48,14 +60,16 @@ impl Port {
     where
         Answer: Future<Output = Result<Response<T>, Status>>,
     {
-        let Some(homes) = self.forwarding() else { return Ok(None) };
+        let Some((homes, retirement)) = self.homes.as_deref().zip(self.retirement.as_ref()) else {
+            return Ok(None);
+        };
         let call_at = |home: Replica| async {
             let request = caller.credentials.sign(message.clone());
             let answer = homes.call(&home, |channel| call(client(channel), request)).await?;
             Ok::<_, Status>(Some((answer.into_inner(), home)))
         };
-        patiently(|| async {
-            if let Some(home) = homes.remembered(key) {
+        self.patiently(|| async {
+            if let Some(home) = self.forwarding().and_then(|homes| homes.remembered(key)) {
                 match call_at(home).await {
                     Err(status) if matches!(status.code(), Code::NotFound | Code::Unavailable) => {
                         homes.forget(key);
@@ -63,15 +77,56 @@ impl Port {
                     answer => return answer,
                 }
             }
-            if self.gateway.sessions.presence(key.clone()).await? == Presence::Held {
-                return Ok(None);
+            let pass = retirement.enter(key).await?;
+            let may_be_elsewhere = self.forwarding().is_some() || retirement.has_sent();
+            if may_be_elsewhere
+                && self.gateway.sessions.presence(key.clone()).await? != Presence::Held
+            {
+                if self.is_internal {
+                    return Err(Error::Unavailable("the session has moved".to_owned()).into());
+                }
+                if let Some(home) = homes.find(key, &caller.credentials).await? {
+                    drop(pass);
+                    return call_at(home).await;
+                }
             }
-            match homes.find(key, &caller.credentials).await? {
-                Some(home) => call_at(home).await,
-                None => Ok(None),
-            }
+            caller.pass.get_or_init(|| pass);
+            Ok(None)
         })
         .await
+    }
+
+    /// Creates the session on another gateway, if this one is retiring. Otherwise it does not begin
+    /// to for as long as `caller` lives.
+    pub(super) async fn at_heir(
+        &self,
+        caller: &Caller,
+        message: &v1::CreateSessionRequest,
+    ) -> Result<Option<v1::CreateSessionResponse>, Status> {
+        let Some((homes, retirement)) = self.homes.as_deref().zip(self.retirement.as_ref()) else {
+            return Ok(None);
+        };
+        let retiring = || Error::Unavailable("this gateway takes no new sessions".to_owned());
+        self.patiently(|| async {
+            if let Some(pass) = retirement.admit().await {
+                caller.pass.get_or_init(|| pass);
+                return Ok(None);
+            }
+            let heirs = if self.is_internal { Vec::new() } else { retirement.candidates()? };
+            let heir = heirs.choose(&mut rand::rng()).ok_or_else(retiring)?;
+            let request = caller.credentials.sign(message.clone());
+            let create = |channel| async { client(channel).create_session(request).await };
+            Ok(Some(homes.call(heir, create).await?.into_inner()))
+        })
+        .await
+    }
+
+    /// On the internal port, it is the calling gateway that tries again, and elsewhere.
+    async fn patiently<T, Attempt: Future<Output = Result<T, Status>>>(
+        &self,
+        attempt: impl Fn() -> Attempt,
+    ) -> Result<T, Status> {
+        if self.is_internal { attempt().await } else { patiently(attempt).await }
     }
 }
 
@@ -102,11 +157,7 @@ impl HomeService for Port {
     ) -> Result<Response<v1::FindSessionResponse>, Status> {
         let (caller, request) = self.authenticate(request)?;
         let v1::FindSessionRequest { session_id, replica_id, caller_id, caller_address } = request;
-        let replicas = self.homes.as_ref().map(|homes| &homes.replicas);
-        let Some(replicas) = replicas.filter(|replicas| replicas.own().id == replica_id) else {
-            let message = format!("gateway {replica_id} is down, and another has its address");
-            return Err(Error::Unavailable(message).into());
-        };
+        let (Homes { replicas, .. }, retirement) = self.addressed_as(&replica_id)?;
         // Before the answer, so that any later claim on this id is checked with the caller.
         replicas.learn(Replica {
             id: caller_id,
@@ -115,6 +166,9 @@ impl HomeService for Port {
         });
         let key = caller.session("session_id", &session_id)?;
         let presence = self.gateway.sessions.presence(key).await?;
-        Ok(Response::new(v1::FindSessionResponse { presence: presence.into() }))
+        Ok(Response::new(v1::FindSessionResponse {
+            presence: presence.into(),
+            has_sent: retirement.has_sent(),
+        }))
     }
 }

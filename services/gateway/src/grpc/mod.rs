@@ -3,13 +3,16 @@
 mod admin;
 mod forward;
 mod purge;
+mod retirement;
 mod sessions;
 mod status;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hearth_proto::v1::{
     admin_service_server::AdminServiceServer, home_service_server::HomeServiceServer,
+    inheritance_service_server::InheritanceServiceServer,
+    retirement_service_server::RetirementServiceServer,
     session_service_server::SessionServiceServer,
 };
 use tonic::{Request, service::Routes};
@@ -19,6 +22,7 @@ use crate::{
     auth::{Identity, TenantName},
     error::Error,
     homes::{Credentials, Homes},
+    retirement::{Pass, Retirement},
     store::SessionKey,
 };
 
@@ -32,6 +36,8 @@ pub struct Port {
     pub gateway: Gateway,
     /// `None` if there can be no other gateway.
     pub homes: Option<Arc<Homes>>,
+    /// Likewise.
+    pub retirement: Option<Arc<Retirement>>,
     /// Other gateways call it, and it answers only for its own sessions.
     pub is_internal: bool,
 }
@@ -40,6 +46,8 @@ pub struct Port {
 struct Caller {
     tenant: TenantName,
     credentials: Credentials,
+    /// Keeps a retirement from overtaking the call.
+    pass: OnceLock<Pass>,
 }
 
 impl Port {
@@ -48,7 +56,13 @@ impl Port {
             SessionServiceServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
         )
         .add_service(AdminServiceServer::new(self.clone()));
-        if self.is_internal { routes.add_service(HomeServiceServer::new(self)) } else { routes }
+        if !self.is_internal {
+            return routes.add_service(RetirementServiceServer::new(self));
+        }
+        // A parcel holds at least one whole family, however large.
+        let inheritance =
+            InheritanceServiceServer::new(self.clone()).max_decoding_message_size(usize::MAX);
+        routes.add_service(inheritance).add_service(HomeServiceServer::new(self))
     }
 
     /// A tenant, within its rate. A forwarded call was counted where it came in.
@@ -63,7 +77,9 @@ impl Port {
     /// A tenant, whatever its rate.
     fn recognize<T>(&self, request: Request<T>) -> Result<(Caller, T), Error> {
         let tenant = TenantName::authenticate(&self.gateway.tenants, request.metadata().as_ref())?;
-        Ok((Caller { tenant, credentials: Credentials::of(&request) }, request.into_inner()))
+        let caller =
+            Caller { tenant, credentials: Credentials::of(&request), pass: OnceLock::new() };
+        Ok((caller, request.into_inner()))
     }
 
     /// An operator or a tenant.

@@ -49,6 +49,9 @@ impl SessionService for Port {
         request: Request<v1::CreateSessionRequest>,
     ) -> Answer<v1::CreateSessionResponse> {
         let (caller, request) = self.authenticate(request)?;
+        if let Some(answer) = self.at_heir(&caller, &request).await? {
+            return Ok(Response::new(answer));
+        }
         let session =
             self.create(&caller, &request.session_id.clone(), Origin::New(request)).await?;
         Ok(Response::new(v1::CreateSessionResponse { session: Some(session) }))

@@ -24,6 +24,7 @@ use crate::{
     error::Error,
     http::{Courses, ResponseStore},
     session::Sessions,
+    store::SessionKey,
     turn::Pipeline,
 };
 
@@ -91,6 +92,20 @@ impl Purger {
             tracing::error!(%error, "cannot carry out a purge; trying again");
             tokio::time::sleep(RETRY_AFTER).await;
         }
+    }
+
+    /// Applies the known purges to sessions that have just been adopted, and so may have been on
+    /// their way when one came. A later purge finds them in the store.
+    pub async fn screen(&self, adopted: &[SessionKey]) -> Result<(), Error> {
+        for purge in self.heard.all() {
+            let is_named = |key: &&SessionKey| {
+                key.tenant.as_str() == purge.tenant
+                    && purge.session.as_ref().is_none_or(|session| *session == key.session_id)
+            };
+            let named = adopted.iter().filter(is_named).cloned().collect();
+            self.sessions.purge_among(named, &purge).await?;
+        }
+        Ok(())
     }
 
     async fn catch_up(&self) -> Result<(), Error> {

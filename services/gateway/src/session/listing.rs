@@ -45,6 +45,8 @@ pub fn merge_pages(
     sessions
         .retain(|session| end.as_ref().is_none_or(|end| order(&session.session_id) <= order(end)));
     sessions.sort_by(|left, right| order(&left.session_id).cmp(&order(&right.session_id)));
+    // One that is moving may be on two gateways.
+    sessions.dedup_by(|left, right| left.session_id == right.session_id);
     if sessions.len() > page_size(request) {
         sessions.truncate(page_size(request));
         end = sessions.last().map(|last| last.session_id.clone());

@@ -10,6 +10,7 @@ mod fitting;
 mod history;
 mod listing;
 mod manual;
+mod moving;
 mod prefix;
 mod purge;
 mod results;

@@ -40,6 +40,15 @@ impl Sessions {
 
     /// Cancels their running turns first.
     pub async fn purge(self: &Arc<Self>, purge: &Purge) -> Result<(), Error> {
+        self.purge_among(self.keys(&purge.tenant, purge.session.as_deref()).await?, purge).await
+    }
+
+    /// The same for `keys`, all of which `purge` names.
+    pub async fn purge_among(
+        self: &Arc<Self>,
+        keys: Vec<SessionKey>,
+        purge: &Purge,
+    ) -> Result<(), Error> {
         let unix_ms = purge.unix_ms;
         let delete = move |this: &Arc<Self>, slot: &mut Slot| match this.load(slot)? {
             Some(session) if session.head.created_unix_ms > unix_ms => Ok(None),
@@ -47,7 +56,7 @@ impl Sessions {
             Some(session) => this.remove(&session).map(|()| None),
             None => Ok(None),
         };
-        for key in self.keys(&purge.tenant, purge.session.as_deref()).await? {
+        for key in keys {
             while let Some(cancelled) = self.with_slot(key.clone(), delete).await? {
                 let _ = cancelled.result().await;
             }

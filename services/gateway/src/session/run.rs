@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Instant};
 
 use hearth_proto::v1::{self, send_turn_response::Event};
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::{
     Feed, Sessions,
@@ -53,7 +54,7 @@ impl Run {
         let run = Self { sessions: Arc::clone(sessions), feed: writer, cancel: cancel.clone() };
         slot.running = Some(RunningTurn { request: request.clone(), feed: feed.clone(), cancel });
         let (key, slot) = (slot.session.clone(), sessions.slots.get(&slot.session));
-        sessions.pipeline.running.spawn(async move {
+        let task = async move {
             let ending = async {
                 let (turn, fitted) = run.fit(draft).await?;
                 let outcome = run.generate(turn).await?;
@@ -74,7 +75,8 @@ impl Run {
                 // If it cannot, the next turn does the work itself.
                 let _ = run.sessions.locked(key, look).await;
             }
-        });
+        };
+        sessions.pipeline.running.spawn(task.in_current_span());
         feed
     }
 

@@ -26,6 +26,10 @@ pub struct Log<'a>(pub &'a TenantName, pub &'a LogName);
 pub enum Key<'a> {
     /// Holds `VERSION`.
     Version,
+    /// Holds a `Departure`, while a parcel is under way.
+    Departure,
+    /// Holds nothing. The parcel with this id was taken.
+    Receipt(&'a str),
     /// Holds a `Head`.
     Head(&'a SessionKey),
     /// Holds a `Reminder` to see, at this time, whether the session has expired.
@@ -62,6 +66,8 @@ impl Key<'_> {
     pub fn encode(&self) -> Vec<u8> {
         match *self {
             Key::Version => b"version".to_vec(),
+            Key::Departure => b"departure".to_vec(),
+            Key::Receipt(parcel_id) => [b"receipt/", parcel_id.as_bytes()].concat(),
             Key::Head(session) => [&session.prefix()[..], b"s"].concat(),
             Key::Reminder(time, session) => {
                 [&[REMINDERS][..], &time.to_be_bytes(), &session.prefix()].concat()
@@ -93,17 +99,29 @@ impl SessionKey {
     /// The session that a key of [`later`](Self::later) belongs to.
     pub(super) fn owner_of(&self, key: &[u8]) -> Option<Self> {
         let rest = key.strip_prefix(&prefix(SESSIONS, &[self.tenant.as_str()])[..])?;
-        let (length, rest) = rest.split_first_chunk()?;
-        let id = str::from_utf8(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;
-        Some(Self { tenant: self.tenant.clone(), session_id: id.to_owned() })
+        Some(Self { tenant: self.tenant.clone(), session_id: split_name(rest)?.0.to_owned() })
+    }
+
+    /// The session whose head has `key`, if it is a head's.
+    pub(super) fn of_head(key: &[u8]) -> Option<Self> {
+        let (tenant, rest) = split_name(key.strip_prefix(&[SESSIONS])?)?;
+        let (session_id, b"s") = split_name(rest)? else { return None };
+        Some(Self { tenant: TenantName::unchecked(tenant), session_id: session_id.to_owned() })
     }
 }
 
 impl Log<'_> {
-    fn key(self, kind: u8, suffix: &[u8]) -> Vec<u8> {
+    fn prefix(self) -> Vec<u8> {
         let Self(tenant, LogName { name, is_session_id }) = self;
-        let space = if *is_session_id { SESSIONS } else { LOGS };
-        [&prefix(space, &[tenant.as_str(), name])[..], &[kind], suffix].concat()
+        prefix(if *is_session_id { SESSIONS } else { LOGS }, &[tenant.as_str(), name])
+    }
+
+    fn key(self, kind: u8, suffix: &[u8]) -> Vec<u8> {
+        [&self.prefix()[..], &[kind], suffix].concat()
+    }
+
+    pub fn all(self) -> Range<Vec<u8>> {
+        within(self.prefix())
     }
 
     pub fn readers(self) -> Range<Vec<u8>> {
@@ -124,6 +142,11 @@ pub fn all_sessions() -> Range<Vec<u8>> {
     within(vec![SESSIONS])
 }
 
+/// Whether it is a head's or a log's.
+pub fn is_of_a_session(key: &[u8]) -> bool {
+    matches!(key.first(), Some(&(SESSIONS | LOGS)))
+}
+
 pub fn reminders_before(time: u64) -> Range<Vec<u8>> {
     vec![REMINDERS]..[&[REMINDERS][..], &time.to_be_bytes()].concat()
 }
@@ -135,6 +158,12 @@ fn prefix(space: u8, names: &[&str]) -> Vec<u8> {
         key.extend(name.as_bytes());
     }
     key
+}
+
+fn split_name(key: &[u8]) -> Option<(&str, &[u8])> {
+    let (length, rest) = key.split_first_chunk()?;
+    let (name, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+    Some((str::from_utf8(name).ok()?, rest))
 }
 
 fn within(prefix: Vec<u8>) -> Range<Vec<u8>> {

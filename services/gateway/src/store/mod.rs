@@ -8,6 +8,7 @@ mod decisions;
 mod index;
 mod keys;
 mod lineage;
+mod parcel;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use self::{
 };
 pub use self::{
     keys::{SessionKey, TurnIndex},
+    parcel::{Departure, Family},
     records::{Decided, Head, LogName, Offer, Opening, Reminder, Transcript, TurnRecord, ViewMark},
 };
 

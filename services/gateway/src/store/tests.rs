@@ -191,3 +191,31 @@ proptest! {
         prop_assert_eq!(encode(first) == encode(second), first == second);
     }
 }
+
+#[test]
+fn a_family_moves_whole_and_leaves_nothing_behind() {
+    let (dir, heirs_dir) = (filled(), TempDir::new().unwrap());
+    let (store, heir) = (Store::open(dir.path()).unwrap(), Store::open(heirs_dir.path()).unwrap());
+    let mut fork = fresh("fork");
+    fork.head.ttl_seconds = 1;
+    store.fork(&one(&store), &mut fork).unwrap();
+    store.create(&fresh("apart"), &Opening::default(), &Changes::default()).unwrap();
+    let mut families = store.families().unwrap();
+    families.sort_by_key(Vec::len);
+    assert_eq!(families, [vec![key("acme", "apart")], vec![key("acme", "one"), fork.key.clone()]]);
+    for member in &families[1] {
+        assert_eq!(store.pack(std::slice::from_ref(member)).unwrap(), None);
+    }
+
+    let sessions = families.concat();
+    let parcel = Departure::default().parcel(store.pack(&sessions).unwrap().unwrap());
+    assert_eq!(heir.objection(&parcel).unwrap(), None);
+    heir.adopt(&parcel).unwrap();
+    assert!(heir.objection(&parcel).unwrap().is_some());
+    assert_eq!(heir.turn(&fork, TurnIndex(9)).unwrap(), record("9"));
+    assert_eq!(heir.reminders_before(u64::MAX, 9).unwrap()[0].session(), fork.key);
+
+    store.end_departure(&sessions).unwrap();
+    let is_left = |key: &[u8], _: &[u8]| assert!(!keys::is_of_a_session(key), "{key:?}");
+    store.database.visit(vec![]..vec![0xFF], usize::MAX, is_left).unwrap();
+}
