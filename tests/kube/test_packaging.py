@@ -16,7 +16,7 @@ from .sandbox import HUB
 pytestmark = pytest.mark.packaging
 
 UP = f"up --model {MODEL} --http 127.0.0.1:0 --grpc 127.0.0.1:0 --dram 256MiB --nvme 256MiB"
-BASE_SUITE = "bookworm"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "hearth"
 
 
 def serve_a_session(hearth: list[str], folder: Path, environment: dict[str, str]) -> None:
@@ -51,6 +51,16 @@ def test_the_archive_serves_and_the_packaged_chart_renders(tmp_path: Path) -> No
     assert run(*workers, chart) == run(*workers, CHART)
 
 
+def debian() -> Path:
+    """The files of a minimal Debian, which are made once."""
+    folder = CACHE / "debian-bookworm"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        run("debootstrap", "--variant=minbase", "bookworm", partial, timeout=1200)
+        partial.rename(folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def container(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     """Of the CPU image, on a base that debootstrap makes, so that no registry is needed."""
@@ -65,8 +75,7 @@ def container(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
         patch.setenv("BUILDER", "buildah")
         patch.setenv("BASE", "localhost/base")
         base = run("buildah", "from", "scratch").strip()
-        run("debootstrap", "--variant=minbase", BASE_SUITE, folder / "base", timeout=1200)
-        run("buildah", "add", base, folder / "base", "/")
+        run("buildah", "add", base, debian(), "/")
         run("buildah", "commit", "--rm", base, "localhost/base")
         run(ROOT / "deploy/images/build.sh", "cpu", HEARTH, timeout=1200)
 
@@ -92,7 +101,7 @@ def test_an_rdma_worker_may_lock_memory_without_being_root(container: str) -> No
     assert command
     launcher = re.findall(r"^ +- (.*)", command[1], re.MULTILINE)
     # What a container runtime does for the pod's security context.
-    runtime = "buildah run --user=0 --cap-add=IPC_LOCK {} setpriv --reuid=10001 --regid=10001"
+    runtime = "buildah run --user=0 --cap-add=CAP_IPC_LOCK {} setpriv --reuid=10001 --regid=10001"
     runtime += " --clear-groups --no-new-privs --inh-caps=-all --bounding-set=-all,+ipc_lock"
     effective = ["sed", "-n", r"s/^CapEff:\s//p", "/proc/self/status"]
     ipc_lock = 1 << 14
