@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pytest
 
 from .node import Nodes
-from .programs import CHART, ROOT, Json, attempt
+from .programs import CHART, PATIENCE_S, ROOT, Json, attempt
 from .release import Release
 
 MONITORING = ROOT / "deploy/monitoring"
@@ -31,9 +31,26 @@ def turns(trial: Release) -> list[Json]:
     return trial.chat("first", PROMPT, "And where is it?")
 
 
+def break_the_cache(trial: Release) -> None:
+    """Loses over 2,000 tokens by an edit. Until then the metrics of breaks have no series."""
+    url = f"http://{trial.pod('gateway-0').sandbox.address}:8080/v1/chat/completions"
+    key = trial.secret("credentials", "api-key-default")
+    headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
+    headers["x-session-id"] = "edited"
+    start = [("user", "Count."), ("assistant", "One."), ("user", "More."), ("assistant", "Two.")]
+    end = [("assistant", "Three."), ("user", "Go on.")]
+    for history in ([*start, ("user", " three" * 2100)], [*start, ("user", "Cleared."), *end]):
+        messages = [{"role": role, "content": text} for role, text in history]
+        body = json.dumps({"messages": messages, "max_tokens": 1}).encode()
+        urllib.request.urlopen(
+            urllib.request.Request(url, body, headers), timeout=PATIENCE_S
+        ).read()
+
+
 @pytest.fixture(scope="module")
 def pages(trial: Release, turns: list[Json]) -> dict[str, str]:
     """The metrics at each address that a ServiceMonitor would find."""
+    break_the_cache(trial)
     found = {}
     for part in trial.objects("endpointslices").values():
         for port in (port["port"] for port in part["ports"] if port["name"] == "metrics"):
