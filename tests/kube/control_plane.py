@@ -98,22 +98,29 @@ class ControlPlane:
 
     def send(self, method: str, path: str, body: Json | None = None) -> bytes | None:
         """The answer, or None if there is no such object."""
+        with self.one_at_a_time:
+            try:
+                status, answer = self.exchange(method, path, body)
+            except ConnectionError:
+                # The server closes a connection that has been idle.
+                status, answer = self.exchange(method, path, body)
+        if status == 404:
+            return None
+        if status >= 300:
+            raise OSError(f"{method} {path}: {answer.decode()}")
+        return answer
+
+    def exchange(self, method: str, path: str, body: Json | None) -> tuple[int, bytes]:
         content = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"authorization": f"Bearer {self.token}", "content-type": content}
         data = None if body is None else json.dumps(body).encode()
-        with self.one_at_a_time:
-            try:
-                self.connection.request(method, path, data, headers)
-                response = self.connection.getresponse()
-                answer = response.read()
-            except OSError:
-                self.connection.close()
-                raise
-        if response.status == 404:
-            return None
-        if response.status >= 300:
-            raise OSError(f"{method} {path}: {answer.decode()}")
-        return answer
+        try:
+            self.connection.request(method, path, data, headers)
+            response = self.connection.getresponse()
+            return response.status, response.read()
+        except OSError:
+            self.connection.close()
+            raise
 
     def list(self, kind: str, namespace: str = "") -> list[Json]:
         return list(json.loads(self.send("GET", path_of(kind, namespace)) or "{}").get("items", []))
