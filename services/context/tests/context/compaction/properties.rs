@@ -106,7 +106,7 @@ proptest! {
             logged = session.log.len();
 
             let texts: Vec<_> = turn.result_bytes.iter().map(|&bytes| lines(bytes)).collect();
-            let mut reply = calls(&vec![("read", json!({ "path": "a.rs" })); texts.len()]);
+            let mut reply = calls(&vec![("read", json!({ "path": "a.txt" })); texts.len()]);
             reply.parts.insert(0, Part::Text(lines(turn.reply_bytes)));
             session.push(reply);
             // All up to the end of the reply, without the cue for another.
