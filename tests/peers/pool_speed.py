@@ -1,13 +1,14 @@
 """Time Hearth's pool beside Mooncake Store, LMCache and iperf3, each between two processes.
 
 Prints one JSON line for each case. A peer that has several settings gets a line for each. Needs
-`hearth`, `iperf3`, `valkey-server`, `lmcache` and `ss` on PATH, and Mooncake's Python
-package. Mooncake listens on every address, so run this in a network namespace of its own:
+`hearth`, `iperf3`, `valkey-server`, `lmcache` and `ss` on PATH, and the Python packages `hearthkv`
+and Mooncake's. Mooncake listens on every address, so run this in a network namespace of its own:
 
     unshare --net sh -c 'ip link set lo up && python tests/peers/pool_speed.py'
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -25,6 +26,8 @@ from typing import Any
 
 import numpy
 
+import hearthkv
+
 KIB, MIB = 1 << 10, 1 << 20
 BLOCK_SIZES = [64 * KIB, MIB, 8 * MIB]
 # As in `hearth bench pool`.
@@ -32,6 +35,7 @@ WORKING_SET, BATCH_BYTES = 512 * MIB, 64 * MIB
 PASSES, SINGLE_CALLS, EXISTS_BATCH = 3, 1000, 1024
 # 2,048 tokens of SmolLM2-135M, in LMCache's chunks of 256.
 SHARED_SHAPE, SHARED_TOKENS, TOKEN_BYTES = "(2,256,16,3,64):bfloat16:30", 2048, 23040
+SHARED_LAYERS, SHARED_PASSES = 30, 22
 
 MOONCAKE_SETTINGS: list[dict[str, str]] = [
     {},
@@ -76,6 +80,68 @@ def hearth() -> None:
             case = ["--transport", transport, "--block-bytes", size, "--repeats", PASSES]
             figures = json.loads(output("hearth", "bench", "pool", *case, "--json"))
             report("hearth", figures.pop("transport"), figures)
+
+
+def time_python(
+    client: hearthkv.Client, layers: list[Any], pages: list[int], batch: int, passes: int
+) -> Figures:
+    """Puts new blocks from the first half of the pages, and gets them into the second. Deriving
+    their keys and places is timed too."""
+    cache, half = hearthkv.Pages(layers), len(layers[0]) // 2
+    seconds: dict[str, list[float]] = {"put": [], "get": []}
+    for _ in range(1 + passes):
+        space = hearthkv.Namespace(os.urandom(16).hex(), "layout")
+        for layer in layers:
+            layer[half:] = 0
+        for name, call, offset in [("put", client.put, 0), ("get", client.get, half)]:
+            started = time.perf_counter()
+            for first in range(0, len(pages), batch):
+                chosen = pages[first : first + batch]
+                keys = space.chain([b"block-%d" % page for page in chosen])
+                call(keys, cache.select([offset + page for page in chosen]))
+            seconds[name].append(time.perf_counter() - started)
+        for layer, page in itertools.product(layers, pages):
+            if not numpy.array_equal(layer[page], layer[half + page]):
+                raise RuntimeError("Hearth returned wrong bytes")
+    figures: Figures = {"block_bytes": cache.page_bytes}
+    for name, times in seconds.items():
+        figures[f"{name}_gb_s"] = len(pages) * cache.page_bytes / statistics.median(times[1:]) / 1e9
+    return figures
+
+
+@contextmanager
+def hearth_store(transport: str) -> Iterator[hearthkv.Client]:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--transfer-listen 127.0.0.1:7001 --dram 1GiB --nvme 0 --data-dir {folder}"
+        with serving(7001, f"hearth store {flags}"):
+            yield hearthkv.Client("127.0.0.1:7001", transport=transport)
+
+
+def python() -> None:
+    """`hearthkv` on Mooncake's work."""
+    words = numpy.random.default_rng(0).integers(1 << 62, size=2 * WORKING_SET // 8)
+    for size in BLOCK_SIZES:
+        blocks, pages = words.reshape(-1, size // 8), list(range(WORKING_SET // size))
+        with hearth_store("tcp") as client:
+            figures = time_python(client, [blocks], pages, BATCH_BYTES // size, PASSES)
+        report("hearthkv", "tcp", figures)
+
+
+def paged() -> None:
+    """`hearthkv` on the work of LMCache's server, whose pages of 16 tokens lie in a row in each
+    layer. Then with the pages anywhere, as in an engine that has run for a while."""
+    random = numpy.random.default_rng(0)
+    for block_tokens, order in [(16, "consecutive"), (16, "scattered"), (32, "scattered")]:
+        count, layer_words = SHARED_TOKENS // block_tokens, TOKEN_BYTES // SHARED_LAYERS // 8
+        shape = (4 * count, block_tokens * layer_words)
+        layers = [random.integers(1 << 62, size=shape) for _ in range(SHARED_LAYERS)]
+        anywhere = random.permutation(2 * count)[:count].tolist()
+        pages = anywhere if order == "scattered" else list(range(count))
+        with hearth_store("shm") as client:
+            # As for LMCache, the first run faults the server's memory in.
+            for _ in range(2):
+                figures = time_python(client, layers, pages, count, SHARED_PASSES)
+        report("hearthkv", f"shm, {order} pages of {block_tokens} tokens", figures)
 
 
 def iperf3() -> None:
@@ -215,7 +281,8 @@ def shared() -> None:
 
 
 def main() -> None:
-    systems = {system.__name__: system for system in [hearth, iperf3, mooncake, valkey, shared]}
+    every = [hearth, python, iperf3, mooncake, valkey, paged, shared]
+    systems = {system.__name__: system for system in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=systems, default=list(systems))
     chosen = parser.parse_args().only
