@@ -72,7 +72,7 @@ def timed(command: list[str], repeats: int, silent: set[str]) -> dict[str, float
         exact += {worker["address"] for worker in json.loads(output)["silent"]} == silent
     return {
         "first": times[0],
-        "median": statistics.median(times),
+        "median": round(statistics.median(times), 1),
         "most": max(times),
         "named_exactly": exact / repeats,
     }

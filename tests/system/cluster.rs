@@ -86,7 +86,7 @@ pub async fn await_members(servers: &[&Server], counts: &[(&str, u64)]) {
 /// Where `gateway` has sent each attempt so far. `phase` is `decode` or `prefill`.
 pub fn placements(gateway: &Server, phase: &str) -> Vec<String> {
     let (log, name) = (gateway.log(), format!("{phase}_address"));
-    let lines = log.lines().filter(|line| line.contains("placed a turn"));
+    let lines = log.lines().filter(|line| line.contains(": placed a turn"));
     lines.map(|line| field(line, &name).unwrap().to_owned()).collect()
 }
 

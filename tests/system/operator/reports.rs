@@ -1,12 +1,13 @@
 //! `status`, `pool`, `evictions`, `sessions` and the metrics.
 
+use reqwest::Method;
 use serde_json::json;
 
 use super::{ODD, ask, command, hits, row, write_config};
 use crate::{
     cluster::{Cluster, await_members},
     grpc::Client,
-    http::{metric, total},
+    http::{metric, request, total},
     server::{Site, error_of, output_of},
 };
 
@@ -36,7 +37,12 @@ async fn reports_add_up_by_tier_node_and_tenant_and_name_who_did_not_reply() {
     assert!((0.49..0.5).contains(&odd["hit_rate"].as_f64().unwrap()), "{odd}");
     assert_eq!(pool["cached_tokens"], total(&gateway, "hearth_cached_tokens_total").await);
     let series = r#"hearth_tenant_used_bytes{tenant="日本 \"x\"\\",tier="dram"}"#;
-    assert_eq!(metric(&gateway, series).await, used(odd));
+    let scrape = async |key| {
+        let page = request(&gateway, Method::GET, "/metrics").bearer_auth(key).send().await;
+        page.unwrap().text().await.unwrap()
+    };
+    assert!(scrape("operator-key").await.contains(&format!("{series} {}\n", used(odd))));
+    assert!(!scrape("red-key").await.contains("tenant="));
 
     let evictions = ask(&gateway, &["evictions"]).await;
     let evicted = row(&evictions["evictions"], "reason", "capacity");

@@ -1,6 +1,6 @@
 //! `hearth purge`: says what would go, asks, and then removes it for good.
 
-use std::io;
+use std::io::{self, IsTerminal};
 
 use anyhow::ensure;
 use hearth_proto::v1::{Purge, PurgeDataRequest, PurgeDataResponse};
@@ -69,6 +69,10 @@ async fn confirm(subject: &str, stored_sessions: u64) -> anyhow::Result<()> {
          session{plural}.\nPurge? [y/N] "
     );
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose()).await??;
+    if answer.is_none() || !io::stdin().is_terminal() {
+        // No line feed was echoed.
+        eprintln!();
+    }
     let answer = answer.unwrap_or_default().trim().to_lowercase();
     ensure!(matches!(&*answer, "y" | "yes"), "nothing was purged. In a script, use --yes");
     Ok(())

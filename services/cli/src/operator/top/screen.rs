@@ -17,6 +17,8 @@ use crate::table::{Table, one_line};
 
 const TABS: [&str; 3] = ["Nodes", "Tenants", "Evictions"];
 const KEYS: &str = "Tab: next table   ↑↓: scroll   q: quit";
+/// Text on the left, and the rest of the line.
+const BESIDE: [Constraint; 2] = [Constraint::Length(27), Constraint::Fill(1)];
 const KEPT_SAMPLES: usize = 512;
 /// The figures beside the chart are over this many.
 const RECENT_SAMPLES: usize = 10;
@@ -94,7 +96,8 @@ impl Screen {
             frame.render_widget(gauge(usage), area);
         }
         self.draw_traffic(frame, traffic);
-        frame.render_widget(Line::from(KEYS).dim().right_aligned(), tabs);
+        let [tabs, keys] = Layout::horizontal(BESIDE).areas(tabs);
+        frame.render_widget(Line::from(KEYS).dim().right_aligned(), keys);
         frame.render_widget(Tabs::new(TABS).select(self.tab).padding("", "").divider("  "), tabs);
         self.draw_table(frame, table);
     }
@@ -127,8 +130,7 @@ impl Screen {
             units::percent(recent.cached_tokens, recent.prompt_tokens),
             units::time(recent.seconds),
         );
-        let [text, chart] =
-            Layout::horizontal([Constraint::Length(25), Constraint::Fill(1)]).areas(area);
+        let [text, chart] = Layout::horizontal(BESIDE).areas(area);
         frame.render_widget(Paragraph::new(figures), text);
         let rates = self.samples.iter().take(chart.width.into()).map(Sample::rate);
         let line = Sparkline::default().data(rates).direction(RenderDirection::RightToLeft);
@@ -237,7 +239,7 @@ mod tests {
         for words in ["tokens/s    200", "cache   50.0%", "25.0%", r"c\u{1b}[2J"] {
             assert!(text.contains(words), "no {words:?} in\n{text}");
         }
-        for (width, height) in [(0, 0), (1, 1), (20, 5), (30, 14)] {
+        for (width, height) in [(1, 1), (2, 30), (20, 5), (30, 14)] {
             screen.switch(-1);
             screen.scroll(100);
             drawn(&mut screen, width, height);
