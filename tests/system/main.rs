@@ -10,6 +10,7 @@ mod bench_pool;
 mod caching;
 mod cluster;
 mod commands;
+mod compaction;
 mod completions;
 mod doctor;
 mod etcd;

@@ -5,6 +5,7 @@
 
 mod breaks;
 mod campaign;
+mod compaction;
 mod failover;
 mod http;
 mod lifetime;

@@ -1,0 +1,81 @@
+//! What a client can ask for: a summary, a clear, its files back in view, and its results whole.
+
+use hearth_proto::v1::read_result_request::Result as Wanted;
+use tonic::Code;
+
+use super::*;
+
+#[tokio::test]
+async fn a_summary_asks_for_the_files_in_use_and_the_next_turn_brings_them() {
+    let mut rig = start(without_prewarming()).await;
+    assert_eq!(compact(&mut rig, "s").await, None);
+    let call_id = run(&mut rig, turn("1", "q"), CALL).await.call_id().unwrap();
+    run(&mut rig, result("2", call_id, "old ".repeat(1000)), "done").await;
+    let step = compact(&mut rig, "s").await.unwrap();
+    assert!(step.summary.contains("NOTES") && step.wanted_files == ["a.c"], "{step:?}");
+
+    let file = v1::Attachment { name: "a.c".into(), text: "fresh\n".repeat(1000) };
+    let request = v1::SendTurnRequest { restored_files: vec![file], ..turn("3", "q") };
+    let seen = run(&mut rig, request, "ok").await;
+    assert_eq!(seen.stages(), ["manual"]);
+    assert!((10..100).contains(&seen.prompt.matches("fresh\n").count()), "{}", seen.prompt);
+    assert!(!seen.prompt.contains("old old"));
+    let next = run(&mut after_a_crash(&rig).await, turn("4", "q"), "ok").await;
+    assert_eq!((&next.prompt, next.stages()), (&format!("{}ok;q;", seen.prompt), vec![]));
+}
+
+#[tokio::test]
+async fn a_clear_empties_the_view_may_replace_the_system_prompt_and_keeps_the_history() {
+    let mut rig = start(without_prewarming()).await;
+    let first = run(&mut rig, turn("1", "q"), "ok").await;
+    clear(&mut rig, "s", Vec::new()).await;
+    let seen = run(&mut rig, turn("2", "q"), "ok").await;
+    assert_eq!((&seen.prompt, seen.stages()), (&first.prompt, vec!["clear"]));
+
+    let section =
+        v1::Section { name: "new".into(), text: "LATER RULES".into(), ..Default::default() };
+    clear(&mut rig, "s", vec![section]).await;
+    let seen = run(&mut rig, turn("3", "q"), "ok").await;
+    assert_eq!(seen.prompt, first.prompt.replace("FIRST", "LATER"));
+    let request = v1::GetSessionRequest { session_id: "s".into(), ..Default::default() };
+    assert_eq!(rig.client.get_session(request).await.unwrap().into_inner().turns.len(), 3);
+}
+
+#[tokio::test]
+async fn a_result_too_large_for_any_page_is_previewed_and_read_back_whole() {
+    let mut rig = start(without_prewarming()).await;
+    let call_id = run(&mut rig, turn("1", "q"), CALL).await.call_id().unwrap();
+    let text = "twö\n".repeat(1_000_000);
+    let seen = run(&mut rig, result("2", call_id.clone(), text.clone()), "ok").await;
+    assert_eq!(seen.stages(), ["budget"]);
+    let places = &seen.result.compactions[0].results;
+    assert_eq!(
+        *places,
+        [v1::PartRef { turn_index: 1, call_id: call_id.clone(), ..Default::default() }]
+    );
+
+    let request = v1::GetSessionRequest { session_id: "s".into(), ..Default::default() };
+    let page = rig.client.get_session(request).await.unwrap().into_inner();
+    assert_eq!(page.turns[1].omitted, *places);
+
+    let wanted = Some(Wanted::CallId(call_id));
+    let mut request = v1::ReadResultRequest { session_id: "s".into(), result: wanted, offset: 0 };
+    let mut read = String::new();
+    while read.is_empty() || request.offset > 0 {
+        let piece = rig.client.read_result(request.clone()).await.unwrap().into_inner();
+        read += &piece.text;
+        (request.offset, request.result) = (piece.next_offset, piece.part.map(Wanted::Part));
+    }
+    assert!(read == text);
+
+    let unknown = Some(Wanted::Part(v1::PartRef { turn_index: u32::MAX, ..Default::default() }));
+    for (result, offset, code) in [
+        (request.result.clone(), 3, Code::InvalidArgument),
+        (request.result.clone(), u64::MAX, Code::InvalidArgument),
+        (unknown, 0, Code::NotFound),
+        (None, 0, Code::InvalidArgument),
+    ] {
+        let request = v1::ReadResultRequest { result, offset, ..request.clone() };
+        assert_eq!(rig.client.read_result(request).await.unwrap_err().code(), code);
+    }
+}
