@@ -12,7 +12,7 @@ use super::{
     agent::{self, Agent},
 };
 use crate::bench::gateway::{Row, percentile, row};
-use crate::client::explain;
+use crate::{client::explain, output::round};
 
 const TURNS: u32 = 200;
 /// The session is reported in this many stretches, each with results of the same sizes.
@@ -26,7 +26,7 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
     let (mut rows, mut last_prompt_tokens, stretch) = (Vec::new(), 0, turns.div_ceil(STRETCHES));
     for first in (0..turns).step_by(stretch as usize) {
         let (mut times, mut stages, mut most_tokens) = (Vec::new(), BTreeMap::new(), 0);
-        let end = (first + stretch).min(turns);
+        let (end, cpu_before) = ((first + stretch).min(turns), server.cpu_milliseconds()?);
         for turn in first..end {
             let messages = agent.messages(result(turn, stretch), agent::user_text(turn));
             let answer = agent.step(messages).await.with_context(|| format!("turn {turn}"))?;
@@ -40,9 +40,11 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
                 *stages.entry(name).or_insert(0) += 1;
             }
         }
+        let cpu_ms = (server.cpu_milliseconds()? - cpu_before) as f64 / f64::from(end - first);
         rows.push(row([
             ("turns", end.into()),
             ("median_turn_ms", percentile(&mut times, 50).into()),
+            ("cpu_ms_a_turn", round(cpu_ms, 1).into()),
             ("resident_mb", (server.resident_bytes()? / 1_000_000).into()),
             ("most_tokens", most_tokens.into()),
             ("stages", stages.into_iter().collect::<Value>()),

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use anyhow::Context;
 use reqwest::Url;
-use sysinfo::{Pid, ProcessesToUpdate, System};
+use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -64,10 +64,19 @@ impl Server {
     }
 
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
+        self.read(Process::memory)
+    }
+
+    /// Of all its threads, since it started.
+    pub fn cpu_milliseconds(&self) -> anyhow::Result<u64> {
+        self.read(Process::accumulated_cpu_time)
+    }
+
+    fn read(&self, figure: fn(&Process) -> u64) -> anyhow::Result<u64> {
         let pid = Pid::from_u32(self.process.id().context("the server has ended")?);
         let mut system = System::new();
         system.refresh_processes(ProcessesToUpdate::Some(&[pid]), true);
-        Ok(system.process(pid).context("the server has ended")?.memory())
+        Ok(figure(system.process(pid).context("the server has ended")?))
     }
 
     fn address(&self, label: &str) -> anyhow::Result<&str> {

@@ -62,9 +62,9 @@ async fn start(compaction: v1::CompactionSettings) -> Rig {
 /// Another gateway, on the files as `kill -9` would leave them now.
 async fn after_a_crash(rig: &Rig) -> Rig {
     let copy = TempDir::new().unwrap();
-    for file in std::fs::read_dir(rig.sessions_dir.path()).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
+    let mut command = std::process::Command::new("cp");
+    command.arg("-RT").args([rig.sessions_dir.path(), copy.path()]);
+    assert!(command.status().unwrap().success());
     Rig::start_on(copy, WINDOW_TOKENS).await
 }
 

@@ -1,6 +1,6 @@
 //! Random sessions of turns, results, forks, summaries and clears.
 
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::*;
 
