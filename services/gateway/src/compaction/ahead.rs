@@ -25,6 +25,9 @@ use crate::{error::Error, turn::Urgency};
 
 /// A summary that has not got this far is sooner written anew, from a later and so fuller view.
 const UNDER_WAY_TOKENS: u32 = 64;
+/// Clearing is prepared only if it frees this many tokens for each that it computes again. Less
+/// would add more to a session's whole cost than summaries do.
+const FREED_PER_RECOMPUTED: usize = 4;
 
 pub struct Ahead {
     offers: watch::Sender<Option<Offer>>,
@@ -158,7 +161,7 @@ fn plan(compactor: Compactor, Offer { forker, view, is_new }: &Offer, state: Sta
         State::Nothing | State::Writing(_) => (None, None),
     };
     let ready = ready.or_else(|| {
-        let clearing = clearing.or_else(|| compactor.clearing_ahead(view));
+        let clearing = clearing.or_else(|| cheap_clearing(compactor, view));
         let cleared = clearing.filter(|_| forker.rules.policy.warm).and_then(after);
         cleared.filter(|(_, next)| compactor.summary_request(next, Occasion::Ahead).is_none())
     });
@@ -170,6 +173,15 @@ fn plan(compactor: Compactor, Offer { forker, view, is_new }: &Offer, state: Sta
         None if *is_new => Next::Prewarm(None, view.conversation()),
         None => Next::Wait,
     }
+}
+
+pub(super) fn cheap_clearing(compactor: Compactor, view: &View) -> Option<Prepared> {
+    let prepared = compactor.clearing_ahead(view)?;
+    let entry = compactor.adopt(&mut view.clone(), &prepared)?;
+    let opening_tokens = compactor.clear(&mut view.clone()).tokens_after;
+    let recomputed_tokens = entry.tokens_after.saturating_sub(opening_tokens);
+    let freed_tokens = entry.tokens_before - entry.tokens_after;
+    (freed_tokens >= FREED_PER_RECOMPUTED * recomputed_tokens).then_some(prepared)
 }
 
 impl State {

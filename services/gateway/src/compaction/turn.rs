@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Ahead, Forker,
-    ahead::{State, Writing, is_summary},
+    ahead::{State, Writing, cheap_clearing, is_summary},
     forker::Attempt,
 };
 use crate::{blocking, error::Error, turn::Urgency};
@@ -119,7 +119,7 @@ impl Forker {
         let trimmed = self.compactor_under(&policy).trim(&mut view, &situation);
         entries.extend(trimmed.map_err(|unfit| self.refusal(unfit))?);
         if warm && compactor.tokens(&view) >= compactor.limits.auto_tokens {
-            let clearing = compactor.clearing_ahead(&view).or(clearing);
+            let clearing = cheap_clearing(compactor, &view).or(clearing);
             entries.extend(clearing.and_then(|prepared| compactor.adopt(&mut view, &prepared)));
         }
 

@@ -1,7 +1,7 @@
 //! Compaction as clients do it: at the threshold a summary request, and then a new session.
 //!
-//! It has every advantage that a client can have. The threshold, the instruction and the summary's
-//! size are the gateway's own, the request reads the cached prefix, and the system prompt stays cached.
+//! It has every advantage that a client can have. The threshold and the summary request are the
+//! gateway's own, that request reads the cached prefix, and the system prompt stays cached.
 
 use std::time::Instant;
 
@@ -21,6 +21,8 @@ pub struct ClientStyle<'a> {
     /// Known after the first turn.
     window_tokens: usize,
     view: View,
+    /// A fork from before the last turn, and that turn's messages: the history less its last reply.
+    before_reply: (String, Vec<v1::ChatMessage>),
 }
 
 /// What a turn waited for before its own request.
@@ -40,7 +42,13 @@ impl<'a> ClientStyle<'a> {
         let tool = Tool { name, description, schema: agent::tool_schema(), strict: true };
         let opening =
             Conversation { system: vec![section], tools: vec![tool], ..Default::default() };
-        Self { renderer, policy: Policy::default(), window_tokens: 0, view: View::new(opening) }
+        Self {
+            renderer,
+            policy: Policy::default(),
+            window_tokens: 0,
+            view: View::new(opening),
+            before_reply: Default::default(),
+        }
     }
 
     pub async fn step(
@@ -55,7 +63,7 @@ impl<'a> ClientStyle<'a> {
         let due = is_known.then(|| compactor.summary_request(&self.view, Occasion::Auto)).flatten();
         let mut summary = None;
         if let Some(request) = due {
-            let answer = summarize(agent, &request).await?;
+            let answer = summarize(agent, &request, std::mem::take(&mut self.before_reply)).await?;
             let prepared = compactor.read_summary(&request, &reply(&answer))?;
             compactor.conclude(&mut self.view, Ok(prepared));
             agent.start_again(settings()).await?;
@@ -63,6 +71,10 @@ impl<'a> ClientStyle<'a> {
             let wait_ms = started.elapsed().as_secs_f64() * 1e3;
             summary = Some(Summary { wait_ms, computed_tokens: answer.computed_tokens() });
         }
+        let fork =
+            v1::ForkSessionRequest { parent_id: agent.session_id.clone(), ..Default::default() };
+        let fork = agent.client.fork_session(fork).await.map_err(explain)?.into_inner().session;
+        self.before_reply = (fork.unwrap_or_default().session_id, messages.clone());
         let answer = agent.step(messages).await?;
         self.window_tokens = answer.result.window.unwrap_or_default().window_tokens as usize;
         self.view.push(reply(&answer));
@@ -70,14 +82,17 @@ impl<'a> ClientStyle<'a> {
     }
 }
 
-async fn summarize(agent: &mut Agent, request: &SummaryRequest) -> anyhow::Result<Answer> {
-    let fork = v1::ForkSessionRequest { parent_id: agent.session_id.clone(), ..Default::default() };
-    let fork = agent.client.fork_session(fork).await.map_err(explain)?.into_inner().session;
+async fn summarize(
+    agent: &mut Agent,
+    request: &SummaryRequest,
+    (session_id, mut messages): (String, Vec<v1::ChatMessage>),
+) -> anyhow::Result<Answer> {
     let instruction = request.conversation.messages.last().context("no instruction")?;
+    messages.push(agent::user(instruction.text().into_owned()));
     let kind = Some(tool_choice::Kind::Mode(tool_choice::Mode::None.into()));
     let request = v1::SendTurnRequest {
-        session_id: fork.unwrap_or_default().session_id,
-        messages: vec![agent::user(instruction.text().into_owned())],
+        session_id,
+        messages,
         max_tokens: Some(request.max_tokens),
         tool_choice: Some(v1::ToolChoice { kind, ..Default::default() }),
         json_output: match &request.output {

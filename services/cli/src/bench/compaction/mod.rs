@@ -28,9 +28,13 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(4096..=2_000_000))]
     sim_window: Option<u32>,
-    /// The length of a session [default: 30 for `wait`, 200 for `endless`]
+    /// The length of a session [default: 44 for `wait`, 200 for `endless`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(5..=100_000))]
     turns: Option<u32>,
+    /// The mean size of a result in `wait`. They range from half of it to one and a half
+    #[arg(long, value_name = "N", default_value_t = 1200)]
+    #[arg(value_parser = clap::value_parser!(u32).range(100..=100_000))]
+    result_bytes: u32,
     /// The servers' --dram
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     dram: String,

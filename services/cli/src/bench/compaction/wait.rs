@@ -14,12 +14,9 @@ use super::{
 use crate::bench::gateway::{Row, percentile, row, server::Server};
 use crate::{model, output::round};
 
-const TURNS: u32 = 30;
-/// Results have 1,500 to 4,500 bytes, which is well within the budget.
-const LEAST_RESULT_BYTES: usize = 1500;
-const MORE_RESULT_BYTES: usize = 3000;
+const TURNS: u32 = 44;
 /// An engine that has computed nothing for this long has nothing left to prepare.
-const SETTLED: Duration = Duration::from_millis(400);
+const SETTLED: Duration = Duration::from_millis(300);
 const ENGINE_TOKENS: &str = "hearth_engine_computed_tokens_total";
 const SUMMARY_PROMPT_TOKENS: &str = "hearth_compaction_tokens_total{kind=\"prompt\"}";
 
@@ -52,7 +49,7 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
         ("gateway, idle time", Way::GatewayWithTime),
     ] {
         let server = args.server().await?;
-        let mut tally = play(&server, &renderer, way, args.turns.unwrap_or(TURNS)).await?;
+        let mut tally = play(&server, &renderer, way, args).await?;
         let waits: Vec<_> = tally.compacting_ms.iter().map(|&wait| round(wait, 0)).collect();
         rows.push(row([
             ("compacted_by", name.into()),
@@ -68,13 +65,18 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
     Ok(rows)
 }
 
-async fn play(server: &Server, renderer: &Renderer, way: Way, turns: u32) -> anyhow::Result<Tally> {
+async fn play(
+    server: &Server,
+    renderer: &Renderer,
+    way: Way,
+    args: &Args,
+) -> anyhow::Result<Tally> {
     let mut client = (way == Way::Client).then(|| ClientStyle::new(renderer));
     let settings = client.as_ref().map(|_| client_style::settings()).unwrap_or_default();
     let (mut agent, mut tally) = (Agent::start(server, settings).await?, Tally::default());
-    for turn in 0..turns {
-        // A stride that shares no factor with the range spreads the sizes over it.
-        let bytes = LEAST_RESULT_BYTES + turn as usize * 1861 % MORE_RESULT_BYTES;
+    for turn in 0..args.turns.unwrap_or(TURNS) {
+        // A stride near the golden ratio spreads the sizes over their range.
+        let bytes = args.result_bytes as usize * (50 + turn as usize * 61 % 100) / 100;
         let messages = agent.messages(agent::file(turn.into(), bytes), agent::user_text(turn));
         let own_tokens = added_tokens(renderer, &messages)?;
         let summary_tokens = counter(server, SUMMARY_PROMPT_TOKENS).await?;
@@ -123,7 +125,7 @@ async fn settle(server: &Server) -> anyhow::Result<Duration> {
     let (started, mut worked) = (Instant::now(), Duration::ZERO);
     let mut tokens = counter(server, ENGINE_TOKENS).await?;
     while started.elapsed() < worked + SETTLED {
-        tokio::time::sleep(SETTLED / 2).await;
+        tokio::time::sleep(SETTLED / 3).await;
         if std::mem::replace(&mut tokens, counter(server, ENGINE_TOKENS).await?) != tokens {
             worked = started.elapsed();
         }
