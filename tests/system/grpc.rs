@@ -71,11 +71,13 @@ impl Client {
         Self { channel: channel(server), api_key: Some(api_key) }
     }
 
-    /// Returns the session's id.
+    /// Returns the session's id. It is never compacted unasked, however small a test's pool is.
     pub async fn create(&self, session_id: &str, system_prompt: &str) -> Result<String, Status> {
+        let off = v1::CompactionSettings { enabled: Some(false), ..Default::default() };
         let request = self.signed(v1::CreateSessionRequest {
             session_id: session_id.to_owned(),
             system_prompt: system_prompt.to_owned(),
+            settings: Some(v1::SessionSettings { compaction: Some(off), ..Default::default() }),
             ..Default::default()
         });
         Ok(self.service().create_session(request).await?.into_inner().session.unwrap().session_id)
