@@ -5,6 +5,7 @@
 # `make vllm-connector-test VLLM_ENV=DIR` and `make sglang-test SGLANG_ENV=DIR` test it in those
 # engines, given a Python environment that has one.
 # `make vllm-test VLLM_ENV=DIR` runs a gateway and workers beside two real vLLM servers.
+# `make compaction-test` runs 200 turns on the real model, and 5,000 on the simulated one.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 # `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
@@ -15,7 +16,7 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 # Through the shell, because some versions of make ignore their own PATH when they look for a command.
 CARGO := env cargo
 
-.PHONY: run test sdk-test python-tools cuda gpu-bundle rdma-test setup
+.PHONY: run test compaction-test sdk-test python-tools cuda gpu-bundle rdma-test setup
 .PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test vllm-test sglang-test
 .PHONY: dist image image-cuda image-vllm chart-test kube-test
 
@@ -77,6 +78,12 @@ $(PYTHON_TOOLS)/installed: tests/sdk/requirements.txt
 	python3 -m venv --clear $(PYTHON_TOOLS)
 	$(PYTHON_TOOLS)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@
+
+ENDLESS := $(CARGO) run --release --locked -p hearth -- bench compaction endless --model HuggingFaceTB/SmolLM2-135M-Instruct
+
+compaction-test: setup
+	$(ENDLESS)
+	$(ENDLESS) --sim-window 200000 --turns 5000 --dram 128MiB
 
 cuda: setup
 	deploy/cuda.sh check
