@@ -13,6 +13,7 @@ mod commands;
 mod compaction;
 mod completions;
 mod doctor;
+mod edits;
 mod etcd;
 mod failover;
 mod faults;

@@ -90,6 +90,7 @@ fn to_json(session_id: &str, turn: &Turn) -> serde_json::Value {
         "text": turn.text,
         "prompt_tokens": turn.usage.prompt_tokens,
         "cached_tokens": turn.usage.cached_tokens,
+        "approximate": turn.usage.approximate,
         "tier": turn.tier(),
         "cached_by_tier": cached_by_tier,
         "output_tokens": turn.output_tokens,

@@ -18,6 +18,7 @@ mod files;
 mod grammar;
 mod habits;
 mod json;
+mod kept;
 mod message;
 mod prompt;
 mod renderer;

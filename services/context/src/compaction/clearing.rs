@@ -35,7 +35,8 @@ impl Compactor<'_> {
         }
         parts.sort_unstable();
         let rewritten_tokens = self.meter.between(view, parts.first()?.message, view.fresh_start());
-        let recomputed_tokens = rewritten_tokens.saturating_sub(freed_tokens);
+        let moved_tokens = rewritten_tokens.saturating_sub(freed_tokens);
+        let recomputed_tokens = if self.policy.edit_cache { 0 } else { moved_tokens };
         let repays = freed_tokens >= recomputed_tokens.max(self.limits.scaled(WARM_STEP_TOKENS));
         repays.then(|| Prepared::clearing(view, Stage::Warm, parts))
     }

@@ -44,6 +44,8 @@ pub enum Stage {
     Thinking,
     /// The model named stale results.
     Chosen,
+    /// The client named them.
+    Named,
     /// A summary was ready.
     Memory,
     /// The turn waited for a summary.
@@ -178,6 +180,7 @@ impl Stage {
             Self::Warm => "warm",
             Self::Thinking => "thinking",
             Self::Chosen => "chosen",
+            Self::Named => "named",
             Self::Memory => "memory",
             Self::Auto => "auto",
             Self::Reactive => "reactive",

@@ -8,6 +8,7 @@
 //! then [`Compactor::fit`]. Each applies the entries that it returns.
 
 mod budget;
+mod choice;
 mod clearing;
 mod cuts;
 mod declared;
@@ -27,6 +28,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::choice::ChoiceRequest;
 pub use self::declared::{Edit, ToolUses, Trigger};
 pub use self::log::{Decision, Entry, Failure, LogError, PartAt, Replacement, Stage};
 use self::meter::Meter;

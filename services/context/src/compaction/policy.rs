@@ -26,6 +26,10 @@ pub struct Policy {
     pub cold_after_seconds: u64,
     /// Stale results are cleared when that repays the cache break.
     pub warm: bool,
+    /// The model names stale results while a call is pending.
+    pub chosen: bool,
+    /// What `warm` and `chosen` clear is cut out of the cached KV, which is approximate.
+    pub edit_cache: bool,
     /// Tools whose results are never stale.
     pub kept_tools: Vec<String>,
     /// The history is summarised near the end of the window.
@@ -71,6 +75,8 @@ impl Policy {
             cold: false,
             cold_after_seconds: 3600,
             warm: false,
+            chosen: false,
+            edit_cache: false,
             kept_tools: Vec::new(),
             auto: false,
             auto_tokens: None,

@@ -48,6 +48,18 @@ pub(super) fn preview_heading(characters: usize, lines: usize) -> String {
     format!("[Preview. The whole has {characters} characters in {lines} lines.]\n")
 }
 
+pub(super) fn choice_instruction(calls: impl Iterator<Item = String>) -> String {
+    let mut text = "Pause the task and call no tool. These earlier calls are listed in order. \
+        Which of their results will you never need to read again? Those will be removed, so leave \
+        out any that you are unsure of.\n\
+        Answer with one JSON object, whose \"done_with\" lists their numbers."
+        .to_owned();
+    for (number, call) in (1..).zip(calls) {
+        text += &format!("\n{number}. {call}");
+    }
+    text
+}
+
 /// `parts` come with the most characters that each may have.
 pub(super) fn summary_instruction(parts: &[(&SummaryPart, usize)], wishes: Option<&str>) -> String {
     let mut text = "Pause the task and call no tool. The conversation above is about to be \

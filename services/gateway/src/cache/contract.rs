@@ -131,6 +131,12 @@ impl ViewFacts {
         v1::WindowUse { used_tokens, window_tokens, compact_at_tokens }
     }
 
+    /// Whether the prefix has changed, and only by steps that ask for a cache edit.
+    pub fn edits_cache(&self) -> bool {
+        let mut breaking = self.compactions.iter().filter(|step| step.breaks_prefix).peekable();
+        breaking.peek().is_some() && breaking.all(|step| step.edits_cache)
+    }
+
     /// The last stage that changed the prefix.
     pub fn breaking_stage(&self) -> Option<&str> {
         self.compactions.iter().rfind(|step| step.breaks_prefix).map(|step| step.stage.as_str())

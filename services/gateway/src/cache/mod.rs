@@ -10,6 +10,7 @@ mod blocks;
 mod cause;
 mod contract;
 mod divergence;
+mod edits;
 mod forgetting;
 mod inquiry;
 mod leases;

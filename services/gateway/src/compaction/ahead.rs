@@ -15,7 +15,10 @@ use std::sync::{
 
 use hearth_context::{
     Conversation,
-    compaction::{Compactor, Decision, Failure, Occasion, Prepared, SummaryRequest, View},
+    compaction::{
+        ChoiceRequest, Compactor, Decision, Failure, Occasion, PartAt, Prepared, Stage,
+        SummaryRequest, View,
+    },
 };
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -63,6 +66,7 @@ pub(super) struct Writing {
 enum Next {
     Wait,
     Summarize(Box<SummaryRequest>),
+    Choose(Box<ChoiceRequest>),
     Prewarm(Option<Prepared>, Conversation),
 }
 
@@ -104,23 +108,34 @@ impl Writing {
 }
 
 async fn keep_preparing(mut offers: watch::Receiver<Option<Offer>>, state: watch::Sender<State>) {
+    let mut asked = None;
     while offers.changed().await.is_ok() && !matches!(*state.borrow(), State::Failed(_)) {
-        if let Err(error) = prepare(&mut offers, &state).await {
+        if let Err(error) = prepare(&mut offers, &state, &mut asked).await {
             tracing::debug!(%error, "cannot prepare a session's next view now");
         }
     }
 }
 
-/// Does all that the latest view calls for.
+/// Does all that the latest view calls for. `asked` is the last result that the model could choose.
 async fn prepare(
     offers: &mut watch::Receiver<Option<Offer>>,
     state: &watch::Sender<State>,
+    asked: &mut Option<PartAt>,
 ) -> Result<(), Error> {
     loop {
         let Some(offer) = offers.borrow_and_update().clone() else { return Ok(()) };
         let (forker, before) = (offer.forker.clone(), state.borrow().clone());
-        match forker.stages(move |compactor| Ok(plan(compactor, &offer, before))).await? {
+        let last = *asked;
+        match forker.stages(move |compactor| Ok(plan(compactor, &offer, before, last))).await? {
             Next::Wait => return Ok(()),
+            Next::Choose(request) => {
+                *asked = request.last_offered();
+                if let Some(prepared) = forker.choose(*request).await {
+                    // An edit needs no KV beforehand.
+                    let is_warm = forker.rules.policy.edit_cache;
+                    state.send_replace(State::Ready { prepared, is_warm });
+                }
+            }
             Next::Summarize(request) => {
                 let (urgency, written_tokens) = (Urgency::idle(), AtomicU32::default());
                 let writing = Arc::new(Writing { urgency, written_tokens });
@@ -149,7 +164,13 @@ async fn prepare(
 }
 
 /// Clearing costs no model call, so it is preferred as long as it puts off the summary.
-fn plan(compactor: Compactor, Offer { forker, view, is_new }: &Offer, state: State) -> Next {
+fn plan(
+    compactor: Compactor,
+    Offer { forker, view, is_new }: &Offer,
+    state: State,
+    asked: Option<PartAt>,
+) -> Next {
+    let policy = &forker.rules.policy;
     let after = |prepared: Prepared| {
         let mut next = view.clone();
         compactor.adopt(&mut next, &prepared).map(|_| (prepared, next))
@@ -162,16 +183,24 @@ fn plan(compactor: Compactor, Offer { forker, view, is_new }: &Offer, state: Sta
     };
     let ready = ready.or_else(|| {
         let clearing = clearing.or_else(|| cheap_clearing(compactor, view));
-        let cleared = clearing.filter(|_| forker.rules.policy.warm).and_then(after);
+        let cleared =
+            clearing.filter(|it| policy.warm || it.stage == Stage::Chosen).and_then(after);
         cleared.filter(|(_, next)| compactor.summary_request(next, Occasion::Ahead).is_none())
     });
     if let Some((prepared, next)) = ready {
-        return Next::Prewarm(Some(prepared), next.conversation());
+        let is_edit = policy.edit_cache && !is_summary(&prepared);
+        return if is_edit {
+            Next::Wait
+        } else {
+            Next::Prewarm(Some(prepared), next.conversation())
+        };
     }
     match compactor.summary_request(view, Occasion::Ahead) {
         Some(request) => Next::Summarize(Box::new(request)),
         None if *is_new => Next::Prewarm(None, view.conversation()),
-        None => Next::Wait,
+        None => {
+            compactor.choice_request(view, asked).map(Box::new).map_or(Next::Wait, Next::Choose)
+        }
     }
 }
 

@@ -11,8 +11,8 @@ use std::{
 };
 
 use hearth_context::{
-    Conversation, Message, Role,
-    compaction::{Compactor, Failure, Policy, Prepared, SummaryRequest},
+    Conversation, Message, OutputFormat, Role,
+    compaction::{ChoiceRequest, Compactor, Failure, Policy, Prepared, SummaryRequest},
 };
 use hearth_proto::v1;
 use parking_lot::Mutex;
@@ -132,6 +132,15 @@ impl Forker {
         }
     }
 
+    /// Asks the model, at idle priority, what to clear. Any failure leaves the results alone.
+    pub(super) async fn choose(&self, request: ChoiceRequest) -> Option<Prepared> {
+        let options = held_to(&request.output, request.max_tokens);
+        let turn = self.request(request.conversation.clone(), options, Urgency::idle());
+        let outcome = async { self.pipeline.start(turn).await?.finish().await }.await;
+        let outcome = outcome.inspect_err(|error| tracing::debug!(%error, "nothing was chosen"));
+        request.read(&outcome.ok()?.message)
+    }
+
     /// Computes the KV of a conversation that a turn is expected to continue, at idle priority.
     pub async fn prewarm(&self, conversation: Conversation) -> Result<(), Error> {
         if self.caching.scope == CacheScope::None {
@@ -152,12 +161,7 @@ impl Forker {
         urgency: &Urgency,
         written_tokens: &AtomicU32,
     ) -> Result<Outcome, Error> {
-        let options = Options {
-            max_tokens: Some(request.max_tokens),
-            tool_choice: ToolChoice::None,
-            output: request.output.clone(),
-            ..Options::default()
-        };
+        let options = held_to(&request.output, request.max_tokens);
         let turn = self.request(request.conversation.clone(), options, urgency.clone());
         let mut generation = self.pipeline.start(turn).await?;
         loop {
@@ -185,6 +189,11 @@ impl Forker {
             received: Instant::now(),
         }
     }
+}
+
+fn held_to(output: &OutputFormat, max_tokens: u32) -> Options {
+    let (max_tokens, output) = (Some(max_tokens), output.clone());
+    Options { max_tokens, tool_choice: ToolChoice::None, output, ..Options::default() }
 }
 
 fn failed(failure: Failure) -> Attempt {

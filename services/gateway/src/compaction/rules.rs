@@ -63,6 +63,8 @@ impl Rules {
             (&mut policy.snip, asked.snip),
             (&mut policy.cold, asked.cold),
             (&mut policy.warm, asked.warm),
+            (&mut policy.chosen, asked.chosen),
+            (&mut policy.edit_cache, asked.edit_cache),
             (&mut policy.auto, asked.auto),
             (&mut policy.reactive, asked.reactive),
         ] {

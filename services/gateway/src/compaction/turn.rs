@@ -113,8 +113,9 @@ impl Forker {
             State::Nothing | State::Writing(_) => {}
         }
 
-        let Policy { warm, .. } = self.rules.policy;
-        let policy = Policy { warm: warm && !self.rules.prewarm, ..self.rules.policy.clone() };
+        let Policy { warm, edit_cache, .. } = self.rules.policy;
+        let is_prepared = self.rules.prewarm && !edit_cache;
+        let policy = Policy { warm: warm && !is_prepared, ..self.rules.policy.clone() };
         let situation = Situation { prepared: summary.as_ref(), ..situation };
         let trimmed = self.compactor_under(&policy).trim(&mut view, &situation);
         entries.extend(trimmed.map_err(|unfit| self.refusal(unfit))?);

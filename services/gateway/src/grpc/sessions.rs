@@ -200,6 +200,20 @@ impl SessionService for Port {
         Ok(Response::new(v1::ClearSessionResponse { compaction }))
     }
 
+    async fn clear_results(
+        &self,
+        request: Request<v1::ClearResultsRequest>,
+    ) -> Answer<v1::ClearResultsResponse> {
+        let (caller, request) = self.authenticate(request)?;
+        let key = caller.session("session_id", &request.session_id)?;
+        let call = |mut home: Client, request| async move { home.clear_results(request).await };
+        if let Some((answer, _)) = self.at_home(&caller, &key, &request, call).await? {
+            return Ok(Response::new(answer));
+        }
+        let compaction = self.gateway.sessions.clear_results(key, request).await?;
+        Ok(Response::new(v1::ClearResultsResponse { compaction }))
+    }
+
     async fn read_result(
         &self,
         request: Request<v1::ReadResultRequest>,

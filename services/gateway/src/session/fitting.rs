@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use hearth_context::{
     Message, Role,
-    compaction::{Entry, Limits, Policy, View},
+    compaction::{Entry, Limits, Policy, Stage, View},
 };
 use hearth_proto::v1;
 use tokio_util::sync::CancellationToken;
@@ -141,8 +141,13 @@ impl Sessions {
 
         let mut fitted = Fitted::plain(&arrival.session, &forker.rules.policy, room_tokens);
         fitted.decided = kept.tracked.log(&entries, &mut fitted.mark);
-        fitted.reports.extend(entries.iter().map(|entry| kept.tracked.report(entry, &shown)));
-        fitted.facts.compactions.extend(entries.iter().map(compaction::report));
+        for entry in &entries {
+            let edits_cache = forker.rules.policy.edit_cache
+                && matches!(entry.stage, Stage::Warm | Stage::Chosen);
+            let marked = |report| v1::Compaction { edits_cache, ..report };
+            fitted.reports.push(marked(kept.tracked.report(entry, &shown)));
+            fitted.facts.compactions.push(marked(compaction::report(entry)));
+        }
         let is_changed = fitted.facts.breaking_stage().is_some();
         fitted.mark.epoch += u32::from(is_changed);
         fitted.facts.epoch = fitted.mark.epoch;
@@ -169,7 +174,7 @@ impl Sessions {
         let Rules { policy, prewarm, .. } = self.rules(session);
         let auto_tokens = Limits::new(&policy, window.window_tokens as usize).auto_tokens;
         let is_filling = window.used_tokens as usize >= auto_tokens / QUIET_PARTS;
-        prewarm && (policy.auto || policy.warm) && is_filling
+        prewarm && (policy.auto || policy.warm || policy.chosen) && is_filling
     }
 
     /// The stored view, and that view with the turn's messages.

@@ -3,11 +3,11 @@
 //! A summary is written with no lock held, and is logged only if the session has merely grown since.
 //! The next turn reports it too, so a prefix never changes on a turn that does not say so.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use hearth_context::{
     Day,
-    compaction::{Decision, Entry, Occasion, Stage},
+    compaction::{Decision, Entry, Occasion, Prepared, Stage},
     topology::Notice,
 };
 use hearth_proto::v1;
@@ -44,7 +44,7 @@ impl Sessions {
             }
             let entry = forker.compactor().conclude(&mut kept.tracked.view.clone(), attempt);
             let entry = Entry { stage: Stage::Manual, ..entry };
-            this.decide(session, forker, &kept, &entry, Changes::default()).map(Some)
+            this.decide(session, forker, &kept, &entry, Changes::default(), false).map(Some)
         })
         .await
     }
@@ -65,7 +65,33 @@ impl Sessions {
                     Notice::Attachment { .. } | Notice::Date(_) => false,
                 });
             }
-            this.decide(session, forker, &kept, &entry, changes)
+            this.decide(session, forker, &kept, &entry, changes, false)
+        })
+        .await
+    }
+
+    pub async fn clear_results(
+        self: &Arc<Self>,
+        key: SessionKey,
+        request: v1::ClearResultsRequest,
+    ) -> Result<Option<v1::Compaction>, Error> {
+        self.between_turns(key, move |this, session, forker, kept| {
+            let view = &kept.tracked.view;
+            let results = view.results().into_iter();
+            let shown: HashMap<_, _> = results.map(|it| (&it.result.call_id, it.part)).collect();
+            let find = |id| {
+                let absent = || Error::NotFound(format!("no result of call {id:?} is in view"));
+                shown.get(id).copied().ok_or_else(absent)
+            };
+            let mut parts = request.call_ids.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+            parts.sort_unstable();
+            parts.dedup();
+            let clearing = Prepared::clearing(view, Stage::Named, parts);
+            let entry = forker.compactor().adopt(&mut view.clone(), &clearing);
+            let decide = |entry| {
+                this.decide(session, forker, &kept, &entry, Changes::default(), request.edit_cache)
+            };
+            entry.map(decide).transpose()
         })
         .await
     }
@@ -92,8 +118,10 @@ impl Sessions {
         Kept { tracked, .. }: &Kept,
         entry: &Entry,
         changes: Changes,
+        edits_cache: bool,
     ) -> Result<v1::Compaction, Error> {
-        let (mark, report) = (&mut session.head.view, tracked.report(entry, &tracked.view));
+        let report = v1::Compaction { edits_cache, ..tracked.report(entry, &tracked.view) };
+        let mark = &mut session.head.view;
         let decided = tracked.log(std::slice::from_ref(entry), mark);
         if entry.breaks_prefix {
             mark.unreported.push(v1::Compaction { summary: String::new(), ..report.clone() });
@@ -105,7 +133,7 @@ impl Sessions {
         self.views.forget(&session);
         if !entry.breaks_prefix {
             self.pipeline.count_compactions(&[compaction::report(entry)]);
-        } else if forker.rules.prewarm {
+        } else if forker.rules.prewarm && !edits_cache {
             let (kept, ahead) =
                 (self.views.current(&self.store, &self.renderer, &session)?, Ahead::start());
             ahead.offer_changed(forker, kept.tracked.view.clone());

@@ -9,12 +9,12 @@ use std::{
 };
 
 use futures::{Stream, stream};
-use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, Scope};
+use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, Scope, Splice};
 use hearth_proto::abridged;
 use hearth_proto::v1::{
     self, FinishReason, decode_response::Event, decode_service_client::DecodeServiceClient,
 };
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
 use super::{
     Pipeline, Urgency,
@@ -34,6 +34,8 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// What is the same for every attempt at a turn.
 pub struct Work {
     pub scope: Scope,
+    /// The last of the scope's edits, if it is yet to be made.
+    pub splice: Option<Splice>,
     /// Of some prefix of the prompt.
     pub known_blocks: Option<Arc<BlockIds>>,
     pub affinity: Affinity,
@@ -54,6 +56,7 @@ pub struct Dispatch {
     seen_blocks: usize,
     generated: u32,
     has_usage: bool,
+    edit_refusal: String,
     /// The root of the first worker that accepted the turn.
     key_root: Option<KeyRoot>,
     retry: Retry,
@@ -79,6 +82,7 @@ impl Dispatch {
             seen_blocks: 0,
             generated: 0,
             has_usage: false,
+            edit_refusal: String::new(),
             key_root: None,
             retry,
             report: None,
@@ -144,7 +148,7 @@ impl Dispatch {
             };
             let status = match message {
                 // An event that a newer worker added decodes as none.
-                Ok(Some(response)) => match response.event.filter(|event| self.note(event)) {
+                Ok(Some(response)) => match response.event.and_then(|event| self.note(event)) {
                     Some(event) => return Ok(event),
                     None => continue,
                 },
@@ -166,11 +170,18 @@ impl Dispatch {
         }
     }
 
-    /// Takes note of an event, and says whether it is news.
-    fn note(&mut self, event: &Event) -> bool {
-        match event {
+    /// Takes note of an event, and returns it if it is news.
+    fn note(&mut self, mut event: Event) -> Option<Event> {
+        match &mut event {
             // A later worker's prompt is not the client's.
-            Event::Prompt(_) => return !std::mem::replace(&mut self.has_usage, true),
+            Event::Prompt(_) if self.has_usage => return None,
+            Event::Prompt(usage) => {
+                let exact_blocks = self.work.scope.edits.first().map(|edit| edit.depth as usize);
+                let read = |blocks| usage.cached_tokens as usize > blocks * BLOCK_TOKENS;
+                usage.approximate = usage.carried_tokens > 0 || exact_blocks.is_some_and(read);
+                usage.edit_refusal = std::mem::take(&mut self.edit_refusal);
+                (self.has_usage, self.work.splice) = (true, None);
+            }
             Event::Token(sampled) => {
                 self.tokens.added.push(sampled.token);
                 self.generated += 1;
@@ -178,7 +189,7 @@ impl Dispatch {
             }
             Event::Finish(_) => {}
         }
-        true
+        Some(event)
     }
 
     /// How the reply ends, if its last token has come already.
@@ -226,9 +237,17 @@ impl Dispatch {
                     }
                     return Ok(Attempt { address, events, is_idle });
                 }
+                Err(status) if status.code() == Code::Unimplemented && self.is_edited() => {
+                    (self.work.scope.edits, self.work.splice) = (Vec::new(), None);
+                    self.edit_refusal = status.message().to_owned();
+                }
                 Err(status) => self.fail(&address, Reached::Call, &status)?,
             }
         }
+    }
+
+    fn is_edited(&self) -> bool {
+        !self.work.scope.edits.is_empty()
     }
 
     /// Hashes only the blocks that are not known yet.
@@ -261,7 +280,7 @@ impl Dispatch {
         let idle = self.work.aside.as_ref().is_some_and(Urgency::is_idle);
         let attempt_id = uuid::Uuid::new_v4().to_string();
 
-        let request = v1::PlaceRequest {
+        let mut request = v1::PlaceRequest {
             prompt_tokens,
             key_root: key_root.as_bytes().to_vec(),
             tenant: blocks.scope.tenant.clone(),
@@ -273,9 +292,17 @@ impl Dispatch {
             idle,
             ..Default::default()
         };
-        let chain = Abridgeable { ids: &blocks.ids, seen_blocks: self.seen_blocks };
-        let v1::PlaceResponse { decode_address, prefill_address, holders, .. } =
+        let mut chain = Abridgeable { ids: &blocks.ids, seen_blocks: self.seen_blocks };
+        // Only a worker that holds the source can make an edit, so it is placed as a turn of that.
+        if let Some(splice) = &self.work.splice {
+            chain = Abridgeable { ids: splice.source(), seen_blocks: 0 };
+            request.prompt_tokens = (chain.ids.len() * BLOCK_TOKENS + 1) as u32;
+        }
+        let v1::PlaceResponse { decode_address, mut prefill_address, holders, .. } =
             self.pipeline.router.place(request, chain, affinity, candidate).await?;
+        if self.work.splice.is_some() {
+            prefill_address.clear();
+        }
         tracing::debug!(
             attempt_id,
             prompt_tokens,
@@ -294,7 +321,7 @@ impl Dispatch {
             grammar: self.work.grammar.as_deref().unwrap_or_default().to_owned(),
             generated_tokens: self.generated,
             idle,
-            splice: None,
+            splice: self.work.splice.as_ref().map(v1::Splice::from),
         };
         Ok((decode_address, v1::DecodeRequest { job: Some(job), prefill_address }))
     }

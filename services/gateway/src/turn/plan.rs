@@ -77,8 +77,10 @@ impl Plan {
             in_thinking: options.prefill.is_none()
                 && renderer.starts_in_thinking(recall.prompt().seam.latches()),
         };
+        let mut scope = scope(pipeline, &tenant, &caching, &recall, id);
         let work = Work {
-            scope: scope(pipeline, &tenant, &caching, &recall, id),
+            splice: memory.edit(&tenant, &caching, &recall, &mut scope),
+            scope,
             known_blocks: recall.known_blocks(),
             affinity: recall.affinity,
             sampling: options.seeded_sampling(),

@@ -3,11 +3,17 @@
 //! It starts its own servers, and plays an agent that reads files over gRPC.
 
 mod agent;
+mod chosen;
 mod client_style;
+mod drift;
+mod edit;
 mod endless;
 mod facts;
 mod wait;
 
+use std::path::PathBuf;
+
+use anyhow::Context;
 use serde_json::Map;
 
 use super::gateway::{
@@ -28,13 +34,16 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(4096..=2_000_000))]
     sim_window: Option<u32>,
-    /// The length of a session [default: 44 for `wait`, 200 for `endless`]
+    /// The length of a session [default: 44 for `wait`, 200 for `endless`, 24 for `chosen`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(5..=100_000))]
     turns: Option<u32>,
     /// The mean size of a result in `wait`. They range from half of it to one and a half
     #[arg(long, value_name = "N", default_value_t = 1200)]
     #[arg(value_parser = clap::value_parser!(u32).range(100..=100_000))]
     result_bytes: u32,
+    /// For `drift`: JSON Lines, one Messages-style session a line
+    #[arg(long, value_name = "FILE")]
+    transcripts: Option<PathBuf>,
     /// The servers' --dram
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     dram: String,
@@ -52,6 +61,12 @@ enum Part {
     Endless,
     /// Count the early facts that are in view after 1, 3 and 10 summaries
     Facts,
+    /// Time the turn after 2,000 of 6,000 tokens are deleted, with and without a cache edit
+    Edit,
+    /// Measure how far a cache edit moves the next token's distribution
+    Drift,
+    /// Compare model-chosen clearing with clearing the oldest results
+    Chosen,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -61,6 +76,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             Part::Wait => ("wait", wait::run(&args).await?),
             Part::Endless => ("endless", endless::run(&args).await?),
             Part::Facts => ("facts", facts::run(&args).await?),
+            Part::Edit => ("edit", edit::run(&args).await?),
+            Part::Chosen => ("chosen", chosen::run(&args).await?),
+            Part::Drift => {
+                let file = args.transcripts.clone().context("`drift` needs --transcripts")?;
+                let folder = model::locate(&args.model.name).await?;
+                ("drift", tokio::task::spawn_blocking(move || drift::run(&folder, &file)).await??)
+            }
         };
         if !args.json {
             output::print(&rows.iter().map(|row| line(name, row)).collect::<String>())?;

@@ -121,7 +121,7 @@ fn added_tokens(renderer: &Renderer, messages: &[v1::ChatMessage]) -> anyhow::Re
 }
 
 /// Waits until the engine has nothing to do, and returns how long it worked.
-async fn settle(server: &Server) -> anyhow::Result<Duration> {
+pub(super) async fn settle(server: &Server) -> anyhow::Result<Duration> {
     let (started, mut worked) = (Instant::now(), Duration::ZERO);
     let mut tokens = counter(server, ENGINE_TOKENS).await?;
     while started.elapsed() < worked + SETTLED {

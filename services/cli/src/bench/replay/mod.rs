@@ -4,7 +4,7 @@
 //! so every server gets the same text whatever it answers.
 
 pub mod completions;
-mod transcript;
+pub mod transcript;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

@@ -17,13 +17,15 @@ pub struct Transcript {
 
 #[derive(Serialize)]
 pub struct Message {
-    role: Role,
-    content: String,
+    pub role: Role,
+    pub content: String,
+    #[serde(skip)]
+    pub is_result: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Role {
+pub enum Role {
     System,
     User,
     Assistant,
@@ -50,9 +52,14 @@ impl Transcript {
         let system = flatten(&recording.system)?;
         let mut chars = system.chars().count();
         if !system.is_empty() {
-            transcript.messages.push(Message { role: Role::System, content: system });
+            transcript.messages.push(Message {
+                role: Role::System,
+                content: system,
+                is_result: false,
+            });
         }
         for RecordedMessage { role, content } in recording.messages {
+            let is_result = content[0]["type"] == "tool_result";
             let content = match flatten(&content)?.trim() {
                 // Some servers refuse an empty message.
                 "" => "(empty)".to_owned(),
@@ -62,7 +69,7 @@ impl Transcript {
             if chars > max_chars {
                 break;
             }
-            transcript.messages.push(Message { role, content });
+            transcript.messages.push(Message { role, content, is_result });
             if role == Role::User {
                 transcript.prompt_lengths.push(transcript.messages.len());
             }

@@ -1,6 +1,7 @@
 //! Sessions that the gateway compacts, seen in the jobs that its workers get.
 
 mod ahead;
+mod chosen;
 mod failures;
 mod replay;
 mod requests;
