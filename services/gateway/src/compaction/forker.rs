@@ -120,6 +120,12 @@ impl Forker {
                 }
                 Err(Error::TooLong(_)) => None,
                 Err(error @ Error::Exhausted(_)) => return Err(error),
+                // No worker got through the prompt, so an outage does not trip the breaker.
+                Err(error @ Error::Unavailable(_))
+                    if written_tokens.load(Ordering::Relaxed) == 0 =>
+                {
+                    return Err(error);
+                }
                 Err(error) => {
                     self.pipeline.check_open()?;
                     return Ok(failed(Failure::Request(error.to_string())));
