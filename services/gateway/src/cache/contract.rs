@@ -1,6 +1,6 @@
 //! What a request may ask of the cache, and what it is told.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use hearth_context::Place;
 use hearth_proto::v1;
@@ -17,6 +17,8 @@ pub struct Caching {
     pub automatic: Option<Ttl>,
     pub scope: CacheScope,
     pub session: Option<SessionName>,
+    /// The name of an unnamed conversation whose prompt, once compacted, continues no known one.
+    pub earlier_session: Option<Arc<str>>,
     pub hints: v1::TurnHints,
     /// The turn to measure this one's reads against. By default it is the one that this continues.
     pub compare_with: Option<ResponseId>,
@@ -109,6 +111,15 @@ impl Caching {
             return Err(Error::Invalid(message.to_owned()));
         }
         Ok(())
+    }
+
+    /// The session of turn `id`, if its prompt continues no known one.
+    pub fn session_or(&self, id: ResponseId) -> Arc<str> {
+        match (&self.session, &self.earlier_session) {
+            (Some(name), _) => name.as_str().into(),
+            (None, Some(earlier)) => Arc::clone(earlier),
+            (None, None) => id.to_string().into(),
+        }
     }
 
     pub fn owned_session(&self) -> Option<&str> {

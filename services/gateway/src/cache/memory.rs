@@ -103,7 +103,11 @@ impl Memory {
 
     /// The session of the turn that `recall` continues.
     pub fn continued_session(&self, tenant: &TenantName, recall: &Recall) -> Option<Arc<str>> {
-        Some(Arc::clone(&self.turn(Key::root(tenant), recall.parent?)?.session))
+        self.session_of(tenant, recall.parent?)
+    }
+
+    pub fn session_of(&self, tenant: &TenantName, id: ResponseId) -> Option<Arc<str>> {
+        Some(Arc::clone(&self.turn(Key::root(tenant), id)?.session))
     }
 
     pub fn used_bytes(&self) -> usize {

@@ -149,9 +149,8 @@ impl Visit {
         leases: Leases,
     ) -> Turn {
         let session = match (&self.caching.session, previous) {
-            (Some(name), _) => name.as_str().into(),
             (None, Some(previous)) => Arc::clone(&previous.session),
-            (None, None) => self.id.to_string().into(),
+            _ => self.caching.session_or(self.id),
         };
         let prompt_key = match &self.recall.found {
             Some(found) => found.setup.prompt_key(found.history_key),

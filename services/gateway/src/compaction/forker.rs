@@ -68,6 +68,11 @@ impl Forker {
         Self { pipeline, tenant, caching, rules, spent: Spent::default(), window_tokens }
     }
 
+    /// For a conversation that its client has not named.
+    pub fn set_earlier_session(&mut self, session: Arc<str>) {
+        self.caching.earlier_session = Some(session);
+    }
+
     pub fn compactor(&self) -> Compactor<'_> {
         self.compactor_under(&self.rules.policy)
     }

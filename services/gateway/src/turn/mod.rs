@@ -187,6 +187,10 @@ impl Pipeline {
         self.memory.latest_blocks(tenant, name).ok_or_else(|| not_remembered(name))
     }
 
+    pub fn session_of(&self, tenant: &TenantName, id: ResponseId) -> Option<Arc<str>> {
+        self.memory.session_of(tenant, id)
+    }
+
     pub fn forget_purged(&self, tenant: &TenantName) {
         self.memory.forget_purged(tenant, &self.purges);
         self.metrics.set_memory_bytes(self.memory.used_bytes());

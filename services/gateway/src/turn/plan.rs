@@ -140,7 +140,7 @@ fn scope(
         None => pipeline
             .memory
             .continued_session(tenant, recall)
-            .unwrap_or_else(|| id.to_string().into()),
+            .unwrap_or_else(|| caching.session_or(id)),
     };
     let (epoch, writer) = pipeline.purges.epoch_and_writer(tenant.as_str(), &session);
     // No other turn draws the same epoch, so none reaches these blocks.

@@ -16,6 +16,7 @@ use crate::{
     auth::TenantName,
     cache::{Key, Shelf},
     compaction::{Ahead, Spent},
+    turn::ResponseId,
 };
 
 const CAPACITY_BYTES: usize = 256 << 20;
@@ -34,6 +35,8 @@ pub struct Course {
     pub echoed_start: usize,
     pub totals: Totals,
     pub last_turn: Instant,
+    /// That turn's id, and its session in case the turn is not remembered.
+    pub last_names: Option<(ResponseId, Arc<str>)>,
     pub spent: Spent,
     /// The work for the turn after the reply that has this digest. Whoever goes on first takes it.
     pub ahead: Arc<Mutex<Option<(Digest, Ahead)>>>,
@@ -114,6 +117,7 @@ impl Course {
             echoed_start: 0,
             totals: Totals::default(),
             last_turn: Instant::now(),
+            last_names: None,
             spent: Spent::default(),
             ahead: Arc::default(),
         }

@@ -24,7 +24,7 @@ use crate::{
     Gateway,
     error::Error,
     turn::{
-        Caching, Diagnosis, Generation, KEEP_ALIVE, Outcome, ResponseId, Start, Step, StopReason,
+        Diagnosis, Generation, KEEP_ALIVE, Outcome, ResponseId, Start, Step, StopReason,
         TurnRequest,
     },
 };
@@ -160,10 +160,10 @@ async fn start(
 ) -> Result<Option<Generation>, Error> {
     if report.is_paused {
         gateway.pipeline.count_compactions(&report.facts.compactions);
-        let TurnRequest { tenant, cache: Caching { session, id, .. }, .. } = request;
-        let session = session.map(|name| name.as_str().to_owned()).or(id.map(|id| id.to_string()));
+        let TurnRequest { tenant, cache, .. } = request;
+        let session = cache.session_or(cache.id.unwrap_or_else(ResponseId::random));
         let purges = &gateway.pipeline.purges;
-        let (_, writer) = purges.epoch_and_writer(tenant.as_str(), &session.unwrap_or_default());
+        let (_, writer) = purges.epoch_and_writer(tenant.as_str(), &session);
         report.owner = Owner { tenant: TenantId::of(tenant.as_str()), writer };
         return Ok(None);
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use hearth_context::{
-    Conversation, Digest, Message, Place,
+    Conversation, Digest, Message, Place, Role,
     compaction::{Decision, Entry, Failure, Limits, Occasion, Policy, Situation, View},
 };
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use crate::{
     cache::Key,
     compaction::{self, Ahead, Forker, Past, Rules},
     error::Error,
-    turn::{Breakpoint, Caching, Input, TurnRequest, Urgency, ViewFacts, limits},
+    turn::{Breakpoint, Caching, Input, ResponseId, TurnRequest, Urgency, ViewFacts, limits},
 };
 
 /// Anthropic's, for a window of 200,000 tokens.
@@ -56,11 +56,22 @@ pub async fn run(
     let purged = gateway.pipeline.purges.purged();
     let window_tokens = gateway.pipeline.room_tokens().await?;
     let mut forker = forker(gateway, &request.tenant, &request.cache, asked, window_tokens)?;
+    let is_continued = conversation.messages.iter().any(|it| it.role == Role::Assistant);
     let Found { mut course, key, mut entries, next } =
         find(gateway, &request.tenant, &forker, conversation, asked).await?;
     let ahead = std::mem::take(&mut course.ahead).lock().take();
     let ahead = ahead.filter(|(reply, _)| Some(*reply) == next).map(|(_, ahead)| ahead);
     forker.spent = course.spent.clone();
+
+    // A purge goes by the session's name, which must outlive a cut.
+    let id = *request.cache.id.get_or_insert_with(ResponseId::random);
+    let session: Arc<str> = match course.last_names.take().filter(|_| is_continued) {
+        Some((last, name)) => gateway.pipeline.session_of(&request.tenant, last).unwrap_or(name),
+        None => id.to_string().into(),
+    };
+    forker.set_earlier_session(Arc::clone(&session));
+    course.last_names = Some((id, Arc::clone(&session)));
+    request.cache.earlier_session = Some(session);
 
     let is_manual = asked.summary.as_ref().is_some_and(|summary| summary.when == When::Now);
     let (view, decided) = if is_manual {
