@@ -83,7 +83,7 @@ pub async fn run(
     decided.iter().for_each(|entry| course.totals.add(entry));
     let has_failed = decided.iter().any(|entry| matches!(entry.decision, Decision::Failure(_)));
     let has_ended = has_failed || decided.iter().any(|entry| entry.start().is_some());
-    let ahead = ahead.filter(|_| !has_ended);
+    let ahead = ahead.filter(|_| !decided.iter().any(compaction::ends_preparation));
     entries.extend(decided);
 
     let shown = view.conversation();
