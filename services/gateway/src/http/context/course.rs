@@ -38,6 +38,7 @@ pub struct Course {
     /// That turn's id, and its session in case the turn is not remembered.
     pub last_names: Option<(ResponseId, Arc<str>)>,
     pub spent: Spent,
+    pub kept_as: Option<Key>,
     /// The work for the turn after the reply that has this digest. Whoever goes on first takes it.
     pub ahead: Arc<Mutex<Option<(Digest, Ahead)>>>,
 }
@@ -57,15 +58,15 @@ impl Courses {
             Some(*key)
         });
         let keys: Vec<_> = keys.collect();
-        let known = keys.iter().rev().find_map(|&key| {
-            let course = self.0.get(key)?;
-            self.0.demote(key);
-            Some(course)
-        });
+        let known = keys.iter().rev().find_map(|&key| self.0.get(key));
         (known, keys.last().copied().unwrap_or(system))
     }
 
-    pub fn keep(&self, key: Key, course: Course, tokens: usize) {
+    /// What it was made from is now the next to be forgotten.
+    pub fn keep(&self, key: Key, mut course: Course, tokens: usize) {
+        if let Some(before) = course.kept_as.replace(key) {
+            self.0.demote(before);
+        }
         self.0.put(key, course, BYTES_PER_TOKEN * tokens);
     }
 
@@ -119,6 +120,7 @@ impl Course {
             last_turn: Instant::now(),
             last_names: None,
             spent: Spent::default(),
+            kept_as: None,
             ahead: Arc::default(),
         }
     }
