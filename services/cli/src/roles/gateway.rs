@@ -11,6 +11,7 @@ use hearth_cluster::{ClusterView, Enrolment, Peers, Purges, Reloader, Replica, T
 use hearth_context::Renderer;
 use hearth_gateway::{CacheConfig, Gateway};
 use tokio::task::spawn_blocking;
+use tonic::service::Routes;
 
 use super::access::AccessOptions;
 use super::address::{Guard, Port};
@@ -76,6 +77,13 @@ struct StatusPort {
     description: String,
 }
 
+/// The ports of an open gateway, which let no client in and say that it is not ready.
+struct Doors {
+    http: Port,
+    grpc: Port,
+    status: Option<StatusPort>,
+}
+
 /// A gateway that serves.
 pub struct Node {
     pub grpc_address: SocketAddr,
@@ -95,7 +103,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     let folder = model::locate_without_weights(args.model.source()).await?;
     let renderer = load_renderer(&args.model, &folder).await?;
     let (view, purges) = (link.view.clone(), link.etcd.follow_purges(true));
-    let (mut node, grpc) =
+    let (mut node, doors) =
         reserved.open(&args.model, renderer, view, link.peers.clone(), purges)?;
 
     let enrolment = link.etcd.enrol_gateway(Replica {
@@ -106,9 +114,9 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     let [for_clients, for_gateways] =
         node.gateway.replica_routes(enrolment.replicas().clone(), link.peers.clone())?;
     node.gateway.catch_up().await;
-    node.servers.serve_grpc(grpc.listener, for_clients, None);
     node.servers.serve_grpc(internal.listener, for_gateways, Some(link.secret.clone()));
     enrolment.replicas().joined().await;
+    doors.serve(&mut node, for_clients);
     link.members_known().await?;
     node.description = format!("{} {description}", node.description);
     node.enrolment = Some(enrolment);
@@ -157,12 +165,12 @@ impl Reserved {
         peers: Peers,
         purges: Purges,
     ) -> anyhow::Result<Node> {
-        let (mut node, grpc) = self.open(model, renderer, view, peers, purges)?;
-        node.servers.serve_grpc(grpc.listener, node.gateway.grpc_routes(), None);
+        let (mut node, doors) = self.open(model, renderer, view, peers, purges)?;
+        let routes = node.gateway.grpc_routes();
+        doors.serve(&mut node, routes);
         Ok(node)
     }
 
-    /// Serves HTTP, and returns the port for gRPC.
     fn open(
         self,
         model: &ModelOptions,
@@ -170,8 +178,8 @@ impl Reserved {
         view: ClusterView,
         peers: Peers,
         purges: Purges,
-    ) -> anyhow::Result<(Node, Port)> {
-        let Self { http, grpc, mut servers, status, tenants, reloader, cache, sessions } = self;
+    ) -> anyhow::Result<(Node, Doors)> {
+        let Self { http, grpc, servers, status, tenants, reloader, cache, sessions } = self;
         let gateway = Gateway::open(hearth_gateway::Config {
             model: model.name().to_owned(),
             renderer,
@@ -184,16 +192,9 @@ impl Reserved {
         })?;
         let mut description =
             format!("http={} grpc={} model={}", http.address, grpc.address, model.name());
-        let for_clients = match status {
-            None => gateway.http_router(),
-            Some(status) => {
-                let [for_clients, for_monitoring] = gateway.split_http_routers();
-                status.router.get_or_init(|| for_monitoring);
-                description += &status.description;
-                for_clients
-            }
-        };
-        servers.serve_http(http.listener, for_clients);
+        if let Some(status) = &status {
+            description += &status.description;
+        }
         let node = Node {
             grpc_address: grpc.address,
             servers,
@@ -203,7 +204,22 @@ impl Reserved {
             _reloader: reloader,
             _sessions: sessions,
         };
-        Ok((node, grpc))
+        Ok((node, Doors { http, grpc, status }))
+    }
+}
+
+impl Doors {
+    fn serve(self, node: &mut Node, routes: Routes) {
+        let for_clients = match self.status {
+            None => node.gateway.http_router(),
+            Some(status) => {
+                let [for_clients, for_monitoring] = node.gateway.split_http_routers();
+                status.router.get_or_init(|| for_monitoring);
+                for_clients
+            }
+        };
+        node.servers.serve_http(self.http.listener, for_clients);
+        node.servers.serve_grpc(self.grpc.listener, routes, None);
     }
 }
 
