@@ -43,22 +43,24 @@ impl TransferOptions {
 
 impl TransferPort {
     /// Serves `pool` until the server is dropped.
-    pub fn serve(self, pool: &Pool, link: &Link) -> anyhow::Result<(Server, Transfer)> {
+    pub fn serve(self, pool: &Pool, link: &Link) -> anyhow::Result<Server> {
         let listener = self.port.listener.tcp.into_std()?;
         listener.set_nonblocking(false)?;
         let options = ServerOptions { secret: link.secret.for_transfer(), ..Default::default() };
         let server = Server::start(pool.clone(), listener, options);
-        let server = server.context("cannot serve the transfer port")?;
+        server.context("cannot serve the transfer port")
+    }
 
+    /// How the worker reaches other pools, and where they reach this one.
+    pub fn transfer(&self, pool: &Pool, link: &Link) -> Transfer {
         let (secret, transport) = (link.secret.for_transfer(), self.transport);
-        let transfer = Transfer {
+        Transfer {
             address: self.advertised.to_string(),
             peers: Peers::new(
                 pool.clone(),
                 ClientOptions { secret, transport, ..Default::default() },
             ),
             membership: link.view.workers.clone(),
-        };
-        Ok((server, transfer))
+        }
     }
 }

@@ -86,9 +86,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         let (pool, engine, served) = args.start_engine(&storage).await?;
         (pool, Some(engine), Some(served))
     };
-    let (transfer_server, transfer) = transfer_port.serve(&pool, &link)?;
-    description += &format!(" transfer={} role={}", transfer_server.address(), role.name());
-    description.extend(served.as_ref().map(|served| format!(" model={}", served.name)));
+    let transfer = transfer_port.transfer(&pool, &link);
     let member = Member {
         address: advertised.to_string(),
         role,
@@ -104,12 +102,16 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         engine: engine.clone(),
         pool: pool.clone(),
         role,
-        peers: link.peers,
+        peers: link.peers.clone(),
         transfer: Some(transfer),
         purges,
         shutdown: servers.shutdown(),
     });
+    // Before any port is served, so that no purged block can be read from the drives.
     worker.sweep().await;
+    let transfer_server = transfer_port.serve(&pool, &link)?;
+    description += &format!(" transfer={} role={}", transfer_server.address(), role.name());
+    description.extend(member.model.as_ref().map(|served| format!(" model={}", served.name)));
     servers.serve_grpc(port.listener, worker.routes(), Some(link.secret));
     let mut registration = link.etcd.register_worker(member);
     registration.confirmed().await;
