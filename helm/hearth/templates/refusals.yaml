@@ -65,6 +65,21 @@
 {{- end }}
 {{- end }}
 
+{{- /* Helm deletes a Secret of its own as soon as the chart stops rendering it. */}}
+{{- $generated := list }}
+{{- range list "credentials" "cluster-tls" "gateway-tls" }}
+{{- $generated = append $generated (include "hearth.roleName" (dict "root" $ "role" .)) }}
+{{- end }}
+{{- range $key, $section := dict "credentials" $values.credentials "clusterTls" $values.clusterTls "gateway.tls" $values.gateway.tls }}
+{{- $name := $section.existingSecret }}
+{{- if has $name $generated }}
+{{- $notes := dig "metadata" "annotations" dict (lookup "v1" "Secret" $.Release.Namespace $name) }}
+{{- if and (eq (get $notes "meta.helm.sh/release-name") $.Release.Name) (ne (get $notes "helm.sh/resource-policy") "keep") }}
+{{- $wrong = append $wrong (printf "%s.existingSecret is this release's own, which the upgrade would delete: first run kubectl --namespace %s annotate secret %s helm.sh/resource-policy=keep" $key $.Release.Namespace $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- $names := list }}
 {{- range $index, $tenant := $values.tenants }}
 {{- if has .name $names }}
