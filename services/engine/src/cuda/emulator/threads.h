@@ -127,7 +127,7 @@ static void run_block(bool reversed) {
     }
   }
   require(count_in(DONE, 0, blockDim.x) == blockDim.x, "some threads wait for ever");
-  for (Barrier& barrier : barriers) require(!barrier.arrived, "only some threads reached a barrier");
+  for (Barrier& barrier : barriers) require(!barrier.arrived, "some threads skipped a barrier");
 }
 
 // Shows `mine` to the warp, and returns what each lane showed. It lasts until the next exchange.

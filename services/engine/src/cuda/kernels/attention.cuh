@@ -5,8 +5,8 @@
 // part of the context, and parts are merged afterwards. This file holds all but the two products.
 //
 // A warp owns 16 rows. Lane 4g + t holds rows g and g + 8, and of every eight columns the two from
-// 2t. So sum i of a lane is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2t + i % 2, and sums packed in
-// pairs are the left operand of the next product as they stand.
+// 2t. So sum i of a lane is row g + 8 (i / 2 % 2), column 8 (i / 4) + 2t + i % 2, and sums packed
+// in pairs are the left operand of the next product as they stand.
 #pragma once
 
 #include "heads.cuh"
@@ -60,14 +60,11 @@ struct Rows {
   float corrections[2];
 };
 
-#ifdef HEAD_MAJOR
-DEVICE uint32_t own_task() { return blockIdx.x; }
-DEVICE uint32_t own_kv_head() { return blockIdx.y; }
-#else
 DEVICE uint32_t own_task() { return blockIdx.y; }
 DEVICE uint32_t own_kv_head() { return blockIdx.x; }
-#endif
-DEVICE uint32_t own_row(int row) { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * row; }
+DEVICE uint32_t own_row(int row) {
+  return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * row;
+}
 DEVICE uint32_t own_column() { return threadIdx.x % 4 * 2; }
 DEVICE float score_scale(int head_size) { return LOG2_E / sqrtf(head_size); }
 
@@ -141,9 +138,6 @@ DEVICE void prepare_to_weigh(Rows<HEAD>& rows, const float (&softened)[2 * COUNT
   for (int pair = 0; pair < COUNT; pair++) {
     weights[pair] = pack(softened[2 * pair], softened[2 * pair + 1]);
   }
-#ifdef SKIP
-  if (!__any_sync(0xffffffff, rows.corrections[0] != 1 || rows.corrections[1] != 1)) return;
-#endif
 #pragma unroll
   for (int sum = 0; sum < HEAD / 2; sum++) rows.totals[sum] *= rows.corrections[sum / 2 % 2];
 }
@@ -158,7 +152,8 @@ DEVICE void write_results(const Rows<HEAD>& rows, const Attend& job, const Task&
     if (token < task.tokens && task.part == WHOLE) {
       const uint64_t heads = job.pages.query_heads;
       const uint64_t head = own_kv_head() * group + own_row(row) % group;
-      bf16* output = job.attended + ((task.output_row + token) * heads + head) * HEAD + own_column();
+      bf16* output =
+          job.attended + ((task.output_row + token) * heads + head) * HEAD + own_column();
       const float share = 1 / sum;
 #pragma unroll
       for (int chunk = 0; chunk < HEAD / 8; chunk++) {

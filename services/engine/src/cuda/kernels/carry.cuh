@@ -13,7 +13,7 @@ struct Carry {
   uint32_t pages;
 };
 
-// A block of threads takes a token, and a thread the same dimensions of a page as when it is stored.
+// A block of threads takes a token, and a thread the same dimensions as when it is stored.
 DEVICE void carry_token(const Carry& job) {
   const Row source = job.sources[blockIdx.x], target = job.targets[blockIdx.x];
   const uint32_t size = job.head_size, lanes = size / 16;

@@ -100,10 +100,11 @@ DEVICE void announce_bytes(uint32_t tally, uint32_t bytes) {
 
 // Has the copy engine fill shared memory, and count the bytes on a tally.
 DEVICE void copy_bulk(uint32_t target, const char* source, uint32_t bytes, uint32_t tally) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(target), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(tally)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(target), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(tally)
+      : "memory");
 }
 
 // Waits until the latest phase with this parity has ended.
@@ -134,7 +135,8 @@ DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value) : : "memory"); 
 #define SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define SUMS_16(at) SUMS_4(at), SUMS_4(at + 4), SUMS_4(at + 8), SUMS_4(at + 12)
 #define FACTORS \
-  "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int(adds)), "n"(TRANSPOSED)
+  "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int(adds)), \
+      "n"(TRANSPOSED)
 #define FIRST_32_SUMS                                                      \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
