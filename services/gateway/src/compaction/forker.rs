@@ -191,7 +191,11 @@ impl Forker {
         self.request(conversation, options, Urgency::idle())
     }
 
-    fn request(&self, input: Conversation, options: Options, urgency: Urgency) -> TurnRequest {
+    fn request(&self, mut input: Conversation, options: Options, urgency: Urgency) -> TurnRequest {
+        // Thinking could use up the room that the answer needs. The switch changes only the cue.
+        if options.output != OutputFormat::Text {
+            input.latches.thinking = Some(false);
+        }
         TurnRequest {
             tenant: self.tenant.clone(),
             input: input.into(),

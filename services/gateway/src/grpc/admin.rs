@@ -30,6 +30,8 @@ impl AdminService for Port {
         if let Identity::Tenant(tenant) = identity {
             pool.tenants.retain(|usage| usage.name == tenant.as_str());
             (pool.nodes, pool.evictions) = (Vec::new(), Vec::new());
+            // A tenant learns how many workers the figures leave out, and not where they are.
+            pool.silent.fill(v1::Unanswered::default());
         }
         Ok(Response::new(pool))
     }

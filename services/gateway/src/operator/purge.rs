@@ -97,13 +97,19 @@ impl Purger {
     /// Applies the known purges to sessions that have just been adopted, and so may have been on
     /// their way when one came. A later purge finds them in the store.
     pub async fn screen(&self, adopted: &[SessionKey]) -> Result<(), Error> {
+        let mut is_any_named = false;
         for purge in self.heard.all() {
             let is_named = |key: &&SessionKey| {
                 key.tenant.as_str() == purge.tenant
                     && purge.session.as_ref().is_none_or(|session| *session == key.session_id)
             };
-            let named = adopted.iter().filter(is_named).cloned().collect();
+            let named: Vec<_> = adopted.iter().filter(is_named).cloned().collect();
+            is_any_named |= !named.is_empty();
             self.sessions.purge_among(named, &purge).await?;
+        }
+        if is_any_named {
+            let sessions = Arc::clone(&self.sessions);
+            blocking::run(move || Ok(sessions.store.compact()?)).await?;
         }
         Ok(())
     }

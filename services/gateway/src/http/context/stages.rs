@@ -185,6 +185,8 @@ fn forker(
         rules.policy = Policy::off();
     }
     let policy = &mut rules.policy;
+    // Only a stored session's cache is edited.
+    policy.edit_cache = false;
     policy.reactive |= asked.truncates;
     if let Some(summary) = &asked.summary {
         let limits = Limits::new(policy, window_tokens);
