@@ -30,6 +30,8 @@ class Tracked:
     message: Mapping[str, Any] | None
     progress: Progress | None
     local_tokens: int = 0
+    # By the end of the last step that it was in.
+    computed_tokens: int = 0
     is_announced: bool = False
 
 
@@ -81,6 +83,9 @@ class Planner:
         self._plan.loads[request.request_id] = progress.load(self._table(request), found_tokens)
 
     def plan(self, step: SchedulerOutput) -> Plan:
+        if self._config.scheduler_config.policy == "priority":
+            for request_id in self._tracked.keys() & (step.preempted_req_ids or ()):
+                self._evict_uncomputed(self._tracked[request_id])
         for new in step.scheduled_new_reqs:
             self._announce(self._tracked.get(new.req_id), new.num_computed_tokens)
         # Past this, the pool is slower than the engine. The blocks are offered in a later step.
@@ -90,10 +95,15 @@ class Planner:
         saves = has_room and self._config.kv_transfer_config.is_kv_producer
         for request_id, tokens in step.num_scheduled_tokens.items():
             tracked = self._tracked.get(request_id)
-            if tracked and tracked.progress:
+            if tracked is None:
+                continue
+            request = tracked.request
+            # Beyond the known tokens lie drafts, which may yet be rejected.
+            tracked.computed_tokens = min(request.num_computed_tokens + tokens, request.num_tokens)
+            if tracked.progress:
                 tracked.progress.run()
                 if saves:
-                    self._save(tracked.request, tracked.progress, tokens)
+                    self._save(request, tracked.progress, tracked.computed_tokens)
         plan, self._plan = self._plan, Plan()
         return plan
 
@@ -145,9 +155,16 @@ class Planner:
             local_tokens = min(tracked.local_tokens, cached_tokens)
             self._events.append(worker.HearthScheduled(attempt, cached_tokens, local_tokens))
 
-    def _save(self, request: Request, progress: Progress, scheduled_tokens: int) -> None:
-        # Beyond the known tokens lie drafts, which may yet be rejected.
-        computed_tokens = min(request.num_computed_tokens + scheduled_tokens, request.num_tokens)
+    def _evict_uncomputed(self, tracked: Tracked) -> None:
+        """vLLM caches pages when it schedules them, and by priority it may preempt their request
+        later in the same step. They would then be hit, and saved, without being filled."""
+        computed_hashes = tracked.computed_tokens // self._pool.hash_block_size
+        hashes = tracked.request.block_hashes[computed_hashes:]
+        for block_hash, group in itertools.product(hashes, range(len(self._groups))):
+            while pages := self._pool.get_cached_block(block_hash, [group]):
+                self._pool.evict_blocks({pages[0].block_id})
+
+    def _save(self, request: Request, progress: Progress, computed_tokens: int) -> None:
         if moves := progress.save(self._table(request), computed_tokens):
             pages = [self._pool.blocks[page] for move in moves for page in move.pages]
             self._pool.touch(pages)
