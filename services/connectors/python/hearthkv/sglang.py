@@ -22,10 +22,10 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host import HostKVCache
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.runtime_context import get_serving, process_model_config
+from sglang.srt.runtime_context import get_model, get_serving, process_model_config
 from sglang.version import __version__
 
-from hearthkv import Blocks, Keys, Namespace, Pages, PoolError
+from hearthkv import Blocks, Keys, Namespace, Pages, PoolError, digest_files
 from hearthkv.identity import describe_model, digest_weights
 from hearthkv.settings import Complaints, Settings, logger
 
@@ -54,6 +54,7 @@ class HearthStorage(HiCacheStorage):  # type: ignore[misc]
             dtype=model.dtype,
             quantization=model.quantization,
             version=get_serving().weight_version,
+            kv_format=kv_format(),
         )
         self._pools: dict[str, tuple[HostKVCache, Namespace]] = {}
         self._complaints = Complaints("Pages go without Hearth's pool")
@@ -190,6 +191,13 @@ class HearthStorage(HiCacheStorage):  # type: ignore[misc]
             return Pages([bytearray(count)]).select(range(count))
         addresses, sizes = places
         return Blocks.at(addresses, sizes, count)
+
+
+def kv_format() -> list[str | None]:
+    """A host pool's own dtype is `uint8` for every format of eight bits or fewer."""
+    given = get_model()
+    scales = given.quantization_param_path
+    return [given.kv_cache_dtype, given.indexer_kv_cache_dtype, scales and digest_files([scales])]
 
 
 def serving() -> tuple[str, str]:

@@ -53,12 +53,13 @@ def controller(
     kind: str = "mha",
     layout: str = "page_first",
     dtype: torch.dtype = torch.bfloat16,
+    kv_format: str = "auto",
     **settings: str,
 ) -> Iterator[HiCacheController]:
     arguments = ServerArgs(model_path=MODEL, device="cpu", page_size=PAGE_TOKENS)
     ranks = runtime_context.SpawnRanks(world_rank=0)
     context = runtime_context.publish(arguments, role="scheduler", ranks=ranks)
-    context.override("test", hicache_mem_layout=layout, hicache_ratio=2.0)
+    context.override("test", hicache_mem_layout=layout, hicache_ratio=2.0, kv_cache_dtype=kv_format)
     device = KINDS[kind](dtype=dtype)
     made = HiCacheController(
         PagedTokenToKVPoolAllocator(dtype=dtype, kvcache=device, need_sort=False, **DEVICE),
@@ -130,6 +131,7 @@ def test_other_weights_formats_and_layouts_miss(pool: Pool) -> None:
     others: list[dict[str, Any]] = [
         {"weights": "other"},
         {"dtype": torch.float16},
+        {"kv_format": "fp8_e5m2"},
         {"layout": "page_first_direct"},
     ]
     for other in others:
