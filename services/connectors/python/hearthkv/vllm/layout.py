@@ -32,6 +32,10 @@ def refuse_unsupported(config: VllmConfig) -> None:
     parallel = config.parallel_config
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         raise unsupported("context parallelism")
+    # Only the last stage would begin its saves, so their pages would be held for ever.
+    is_old_runner = not getattr(config, "use_v2_model_runner", True)
+    if is_old_runner and parallel.pipeline_parallel_size > 1 and config.speculative_config:
+        raise unsupported("speculative decoding in a pipeline, on vLLM's V1 model runner")
     # vLLM also turns it off by itself, for models whose KV depends on later tokens.
     if not config.cache_config.enable_prefix_caching:
         raise unsupported("a server without prefix caching")
