@@ -37,14 +37,15 @@ def break_the_cache(trial: Release) -> None:
     key = trial.secret("credentials", "api-key-default")
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
     headers["x-session-id"] = "edited"
-    start = [("user", "Count."), ("assistant", "One."), ("user", "More."), ("assistant", "Two.")]
-    end = [("assistant", "Three."), ("user", "Go on.")]
-    for history in ([*start, ("user", " three" * 2100)], [*start, ("user", "Cleared."), *end]):
-        messages = [{"role": role, "content": text} for role, text in history]
-        body = json.dumps({"messages": messages, "max_tokens": 1}).encode()
-        urllib.request.urlopen(
-            urllib.request.Request(url, body, headers), timeout=PATIENCE_S
-        ).read()
+
+    def complete(*messages: Json) -> Json:
+        body = json.dumps({"messages": messages, "max_tokens": 4, "temperature": 0}).encode()
+        request = urllib.request.Request(url, body, headers)
+        with urllib.request.urlopen(request, timeout=PATIENCE_S) as response:
+            return dict(json.load(response)["choices"][0]["message"])
+
+    reply = complete({"role": "user", "content": "Count these:" + " three" * 2100})
+    complete({"role": "user", "content": "Cleared."}, reply, {"role": "user", "content": "Go on."})
 
 
 @pytest.fixture(scope="module")
