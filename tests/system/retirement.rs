@@ -151,6 +151,7 @@ async fn a_session_that_is_purged_on_its_way_stays_gone() {
         () = leaving.logged("cannot hand sessions") => leaving.pause(),
     }
     heir.limit_files_to("unlimited").await;
+    at_heir.create("", "").await.expect("its store takes writes again");
     let purge = v1::PurgeDataRequest { session: Some("purged".into()), ..Default::default() };
     let mut admin = AdminServiceClient::new(channel(&heir));
     tokio::select! {

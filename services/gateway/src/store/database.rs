@@ -101,6 +101,8 @@ impl Database {
     }
 
     pub fn compact(&self) -> Result<(), StoreError> {
+        // After a failed write, the old handle would refuse the flush for ever.
+        self.reopen()?;
         let mut options = CompactOptions::default();
         options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
         self.read(|db| {
