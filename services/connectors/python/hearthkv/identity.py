@@ -1,7 +1,9 @@
 """Names a model by what decides its KV: the bytes of its weights and its settings, never its name."""
 
 import json
-from collections.abc import Mapping
+import stat
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,11 @@ WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 # These position encodings depend on the longest sequence that the server takes.
 ROPE_BY_LENGTH = {"longrope", "su", "dynamic"}
+# An engine imports its connector while it starts, before it can load any adapter.
+STARTED_NS = time.time_ns()
+
+# The size and ctime of each file.
+Stamps = dict[Path, tuple[int, int]]
 
 
 def weight_files(model: str, revision: str | None = None) -> list[Path]:
@@ -59,21 +66,48 @@ def depends_on_length(value: object) -> bool:
 
 
 class Adapters:
-    """The digests of LoRA adapters. An engine may hold an adapter's old bytes or its new ones, so
-    one whose files change while the engine runs has no digest from then on."""
+    """The digests of LoRA adapters. An engine does not say when it reads an adapter's files, so
+    one has a digest only while they are as they were when the engine started."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[list[tuple[Path, int, int]], str | None]] = {}
+        self._seen: dict[str, tuple[Stamps, str | None]] = {}
 
     def digest(self, adapter: str) -> str | None:
-        try:
-            files = weight_files(adapter)
-            files.append(files[0].with_name("adapter_config.json"))
-            stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-            if adapter not in self._seen:
-                self._seen[adapter] = (stamps, digest_files(files))
-        except (OSError, ValueError):
-            stamps = []
-        if not stamps or self._seen[adapter][0] != stamps:
-            self._seen[adapter] = ([], None)
+        if adapter not in self._seen:
+            stamps = old_stamps(adapter)
+            try:
+                self._seen[adapter] = (stamps, digest_files(list(stamps)) if stamps else None)
+            except OSError:
+                self._seen[adapter] = ({}, None)
+        stamps, digest = self._seen[adapter]
+        if digest and old_stamps(adapter) != stamps:
+            self._seen[adapter] = ({}, None)
         return self._seen[adapter][1]
+
+
+def old_stamps(adapter: str) -> Stamps:
+    """Empty if a file cannot be read, or may not be the one that was there at the start."""
+    try:
+        files = weight_files(adapter)
+        files.append(files[0].with_name("adapter_config.json"))
+        stamps = {file: (file.stat().st_size, file.stat().st_ctime_ns) for file in files}
+        steps = {step for file in files for step in route(file.absolute())}
+        return {} if any(map(is_replaced, steps)) else stamps
+    except (OSError, ValueError):
+        return {}
+
+
+def route(path: Path) -> Iterator[Path]:
+    """The file, and every folder and link that leads to it."""
+    for step in [path, *path.parents]:
+        yield step
+        if step.is_symlink():
+            yield from route(step.parent.resolve() / step.readlink())
+
+
+def is_replaced(path: Path) -> bool:
+    """Goes by ctime, which no copy or move preserves. A folder that has only gained or lost an
+    entry has that time as its mtime too, and one that was moved here does not."""
+    status = path.lstat()
+    is_same_folder = stat.S_ISDIR(status.st_mode) and status.st_ctime_ns == status.st_mtime_ns
+    return status.st_ctime_ns >= STARTED_NS and not is_same_folder

@@ -60,7 +60,7 @@ class Names:
         if request.lora_request:
             if adapter := self._adapters.digest(request.lora_request.lora_path):
                 return self._by_hashes(request, adapter)
-            self._complaints.add("the files of its LoRA adapter have changed, or cannot be read")
+            self._complaints.add("its LoRA adapter is newer than the engine, or cannot be read")
             return None
         is_plain = not request.mm_features and request.prompt_embeds is None
         if scope is None or not is_plain or not self._fits_chains:
@@ -77,6 +77,11 @@ class Names:
             return chain.keys(tokens, known)
 
         return naming
+
+    def still_hold(self, request: Request) -> bool:
+        """vLLM may read an adapter again, or for the first time, after its request was named."""
+        adapter = request.lora_request
+        return not adapter or self._adapters.digest(adapter.lora_path) is not None
 
     def _by_hashes(self, request: Request, adapter: str) -> Naming:
         tenant = (request.cache_salt or "").encode(errors="replace").decode()

@@ -165,7 +165,8 @@ class Planner:
                 self._pool.evict_blocks({pages[0].block_id})
 
     def _save(self, request: Request, progress: Progress, computed_tokens: int) -> None:
-        if moves := progress.save(self._table(request), computed_tokens):
+        moves = progress.save(self._table(request), computed_tokens)
+        if moves and self._names.still_hold(request):
             pages = [self._pool.blocks[page] for move in moves for page in move.pages]
             self._pool.touch(pages)
             number = next(self._save_numbers)
