@@ -4,8 +4,8 @@
 #   gateway_beside_dynamo.sh HEARTH PYTHON MODEL_FOLDER [more flags of `hearth bench gateway`]
 #
 # PYTHON has the packages ai-dynamo-runtime, msgspec, packaging, prometheus-client, pyyaml and pyzmq,
-# and ai-dynamo without its dependencies. Both servers run in a network namespace that has only
-# loopback. TOKENIZER and ROUTER choose Dynamo's settings.
+# and ai-dynamo without its dependencies; jemalloc is Debian's libjemalloc2. Both servers run in a network namespace that has only
+# loopback. Dynamo gets the settings that were fastest; the variables below change them.
 set -euo pipefail
 
 if [ -z "${ISOLATED:-}" ]; then
@@ -14,6 +14,11 @@ fi
 hearth=$1 python=$2 model=$3
 shift 3
 ip link set lo up
+# Dynamo's replies otherwise often wait 40 ms for a delayed acknowledgement.
+ip route replace local 127.0.0.1 dev lo table local quickack 1
+
+: "${TOKENIZER:=fastokens}" "${ROUTER:=round-robin}" "${BLOCK_TOKENS:=512}" "${IDS_AS_BYTES:=1}"
+: "${MOCKER_FLAGS=}" "${ALLOCATOR=libjemalloc.so.2}"
 
 scratch=$(mktemp -d)
 trap 'kill -KILL $(jobs -p); rm -rf "$scratch"' EXIT
@@ -24,15 +29,17 @@ cp "$model"/*.json "$scratch/model"
 sed -i -E 's/("(max_position_embeddings|model_max_length)": *)[0-9]+/\12000000/' "$scratch"/model/*config.json
 
 dynamo() {
-  exec env -i HOME="$scratch" TMPDIR="$scratch" DYN_LOG=error HF_HUB_OFFLINE=1 DYN_TCP_RPC_HOST=127.0.0.1 \
+  exec env -i HOME="$scratch" TMPDIR="$scratch" DYN_LOG=off HF_HUB_OFFLINE=1 DYN_TCP_RPC_HOST=127.0.0.1 \
+    LD_PRELOAD="$ALLOCATOR" DYN_TOKEN_IDS_AS_BYTES="$IDS_AS_BYTES" DYN_REQUEST_PLANE_CODEC=msgpack \
     DYN_TOKENIZER_CACHE=1 DYN_TOKENIZER_CACHE_EXTEND=1 DYN_TOKENIZER_CACHE_BYTES=$((512 << 20)) \
     "$python" -m "$@" --discovery-backend file >&2
 }
 dynamo dynamo.frontend --http-host 127.0.0.1 --http-port 8000 \
-  --tokenizer "${TOKENIZER:-fastokens}" --router-mode "${ROUTER:-round-robin}" &
+  --tokenizer "$TOKENIZER" --router-mode "$ROUTER" &
 # With a speed-up of 0, which is meant to be infinite, the mocker takes its usual time.
 dynamo dynamo.mocker --model-path "$scratch/model" --model-name "$model" --speedup-ratio 1000000 \
-  --block-size 64 --num-gpu-blocks-override 100000 --max-num-batched-tokens 262144 &
+  --block-size "$BLOCK_TOKENS" --num-gpu-blocks-override $((6400000 / BLOCK_TOKENS)) \
+  --max-num-batched-tokens 262144 $MOCKER_FLAGS &
 
 url=http://127.0.0.1:8000
 for _ in $(seq 240); do

@@ -45,6 +45,14 @@ pub(super) struct Rendered {
     pub prompt: Prompt,
     /// Of some prefix, once a turn has been placed.
     pub blocks: OnceLock<Arc<BlockIds>>,
+    /// A client has come back to it after it was forgotten, and so may again.
+    pub is_revisited: bool,
+}
+
+impl From<Prompt> for Rendered {
+    fn from(prompt: Prompt) -> Self {
+        Self { prompt, blocks: OnceLock::new(), is_revisited: false }
+    }
 }
 
 #[derive(Clone)]
@@ -135,7 +143,9 @@ impl Memory {
     /// A fork or a side request goes back one turn, and seldom two.
     pub(super) fn retire(&self, root: Key, (id, prompt_key): (ResponseId, Key)) {
         self.turns.demote(root.then(id.into()));
-        self.prompts.remove(prompt_key);
+        if self.prompts.read(prompt_key, |rendered| rendered.is_revisited) == Some(false) {
+            self.prompts.remove(prompt_key);
+        }
     }
 
     pub(super) fn keep_prompt(&self, key: Key, rendered: &Arc<Rendered>) {

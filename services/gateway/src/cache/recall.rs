@@ -3,10 +3,7 @@
 //! An HTTP history is found by its content alone: each prefix of it has a key, and the deepest key
 //! that is known wins. So rewinds, forks and side requests need no case of their own.
 
-use std::{
-    cell::LazyCell,
-    sync::{Arc, OnceLock},
-};
+use std::{cell::LazyCell, sync::Arc};
 
 use hearth_context::{
     Conversation, Day, Digest, Message, Prompt, RenderError, Renderer, Role, Tool,
@@ -137,7 +134,7 @@ impl Search<'_> {
     }
 
     fn stored(&self, tenant: &TenantName, given: Conversation) -> Result<Recall, RenderError> {
-        let built = (self.render(&given)?, None);
+        let built = (Arc::new(self.render(&given)?), None);
         let recall = describe(tenant, &given, built, true);
         let tools = self.memory.share_tools(self.tools_key(&given.tools), given.tools);
         Ok(Recall { first_tools: Some(Arc::clone(&tools)), tools, ..recall })
@@ -273,7 +270,8 @@ impl Search<'_> {
     ) -> Result<Built, RenderError> {
         if let Some((at, key)) = last_reply.filter(|_| self.renderer.is_incremental()) {
             let rest = given.messages.split_off(at);
-            let base = self.render(given);
+            let base =
+                self.render(given).map(|base| Arc::new(Rendered { is_revisited: true, ..base }));
             given.messages.extend(rest);
             if let Ok(base) = base
                 && let Some(built) = self.extend(Arc::clone(&base), &given.messages[at..])?
@@ -282,13 +280,13 @@ impl Search<'_> {
                 return Ok(built);
             }
         }
-        Ok((self.render(given)?, None))
+        Ok((Arc::new(self.render(given)?), None))
     }
 
-    fn render(&self, conversation: &Conversation) -> Result<Arc<Rendered>, RenderError> {
+    fn render(&self, conversation: &Conversation) -> Result<Rendered, RenderError> {
         let mut prompt = self.renderer.render(conversation)?;
         prompt.tokens.shrink_to_fit();
-        Ok(Arc::new(Rendered { prompt, blocks: OnceLock::new() }))
+        Ok(prompt.into())
     }
 
     fn extend(&self, base: Arc<Rendered>, new: &[Message]) -> Result<Option<Built>, RenderError> {
@@ -296,8 +294,7 @@ impl Search<'_> {
             return Ok(None);
         };
         let (kept_tokens, prompt) = (extension.keep, base.prompt.extended(&extension));
-        let rendered = Arc::new(Rendered { prompt, blocks: OnceLock::new() });
-        Ok(Some((rendered, Some((base, kept_tokens)))))
+        Ok(Some((Arc::new(prompt.into()), Some((base, kept_tokens)))))
     }
 }
 
