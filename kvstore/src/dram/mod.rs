@@ -12,7 +12,7 @@ mod arena;
 mod backlog;
 mod block;
 
-use std::{io, mem, sync::Arc};
+use std::{hint::black_box, io, mem, sync::Arc};
 
 pub(crate) use arena::Frame;
 pub use arena::{Arena, POISON};
@@ -23,6 +23,7 @@ use crate::{
     BlockId, BlockKey, Checksum, Departure, MAX_BLOCK_BYTES, OpenError, PoolConfig, Tier,
     TierUsage,
     catalog::{Catalog, Entry, Footprint, Standing, Tree},
+    slab::Handle,
     space::{Extent, PAGE_BYTES, Pages, Shape, Space, Trend, bytes_of, cheapest_window, pages_for},
 };
 
@@ -59,6 +60,12 @@ impl Footprint for Resident {
     fn bytes(&self) -> u64 {
         bytes_of(self.block.pages())
     }
+}
+
+/// One pin of a block.
+pub(crate) struct Hold {
+    pub block: Arc<Block>,
+    pub handle: Handle,
 }
 
 /// Why a block is pinned.
@@ -174,7 +181,7 @@ impl DramTier {
         true
     }
 
-    pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Arc<Block>> {
+    pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Hold> {
         let handle = self.catalog.tree().find(id)?;
         let resident = &mut self.catalog.tree_mut().value_mut(handle).value;
         resident.pins += 1;
@@ -184,13 +191,11 @@ impl DramTier {
             self.guard(extent);
             self.catalog.tree_mut().set_standing(handle, Standing::Held);
         }
-        Some(block)
+        Some(Hold { block, handle })
     }
 
     /// Takes back what [`pin`](Self::pin) gave. Returns whether that ended a use of the block.
-    pub fn unpin(&mut self, block: Arc<Block>) -> bool {
-        let handle = self.catalog.tree().find(&block.key.id());
-        let handle = handle.expect("a pinned block is never evicted");
+    pub fn unpin(&mut self, Hold { handle, .. }: Hold) -> bool {
         let resident = &mut self.catalog.tree_mut().value_mut(handle).value;
         resident.pins -= 1;
         if resident.pins > 0 {
@@ -204,6 +209,14 @@ impl DramTier {
         }
         self.catalog.tree_mut().set_standing(handle, standing);
         used
+    }
+
+    /// Brings what a pin reads of these blocks into the CPU's cache, with many misses in flight.
+    pub fn prefetch(&self, handles: impl Iterator<Item = Handle>) {
+        for handle in handles {
+            let Resident { block, extent, .. } = &self.catalog.tree().value(handle).value;
+            black_box((Arc::strong_count(block), block.pages(), self.space.range(*extent)));
+        }
     }
 
     pub fn tree_mut(&mut self) -> &mut Tree<Entry<Resident>> {

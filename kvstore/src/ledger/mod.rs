@@ -5,13 +5,14 @@
 
 mod saving;
 
-use std::{iter, sync::Arc};
+use std::iter;
 
 pub(crate) use saving::{Job, Outcome, Save};
+use smallvec::SmallVec;
 
 use crate::{
     BlockId, BlockKey, Checksum, Tier, Writer,
-    dram::{Block, DramTier, Purpose, Room},
+    dram::{DramTier, Hold, Purpose, Room},
     nvme::NvmeTier,
 };
 
@@ -38,7 +39,7 @@ impl Ledger {
         key: BlockKey,
         checksum: Option<Checksum>,
         origin: Origin,
-    ) -> Arc<Block> {
+    ) -> Hold {
         let id = key.id();
         if self.dram.insert(room, self.stamped(key, origin), checksum) {
             if origin != Origin::Restored(Purpose::Peek) {
@@ -64,20 +65,48 @@ impl Ledger {
         key.owned_by(owner)
     }
 
-    pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Arc<Block>> {
-        let block = self.dram.pin(id, purpose)?;
+    pub fn pin(&mut self, id: &BlockId, purpose: Purpose) -> Option<Hold> {
+        let hold = self.dram.pin(id, purpose)?;
         if purpose == Purpose::Use && self.nvme.as_mut().is_some_and(|nvme| !nvme.hold(id)) {
             self.dram.mark_unsaved(id);
         }
-        Some(block)
+        Some(hold)
     }
 
-    pub fn unpin(&mut self, block: Arc<Block>) {
-        let id = block.key.id();
-        if self.dram.unpin(block)
-            && let Some(nvme) = &mut self.nvme
-        {
-            nvme.release(&id);
+    /// Pins the leading run of `ids` that is in DRAM.
+    pub fn pin_leading(&mut self, ids: &[BlockId]) -> Vec<Hold> {
+        let mut holds = Vec::with_capacity(ids.len());
+        for ids in ids.chunks(PREFETCHED_IDS) {
+            let tree = self.dram.catalog.tree();
+            tree.prefetch(ids);
+            self.dram.prefetch(ids.iter().map_while(|id| tree.find(id)));
+            self.nvme.iter().for_each(|nvme| nvme.tree().prefetch(ids));
+            let wanted = holds.len() + ids.len();
+            holds.extend(ids.iter().map_while(|id| self.pin(id, Purpose::Use)));
+            if holds.len() < wanted {
+                break;
+            }
+        }
+        holds
+    }
+
+    pub fn unpin(&mut self, holds: impl IntoIterator<Item = Hold>) {
+        let mut holds = holds.into_iter();
+        let mut batch = SmallVec::<[Hold; PREFETCHED_IDS]>::new();
+        loop {
+            batch.extend(holds.by_ref().take(PREFETCHED_IDS));
+            if batch.is_empty() {
+                return;
+            }
+            self.dram.prefetch(batch.iter().map(|hold| hold.handle));
+            for hold in batch.drain(..) {
+                let stored = self.nvme.as_mut().map(|nvme| (nvme, hold.block.key.id()));
+                if self.dram.unpin(hold)
+                    && let Some((nvme, id)) = stored
+                {
+                    nvme.release(&id);
+                }
+            }
         }
     }
 

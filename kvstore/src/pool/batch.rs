@@ -53,12 +53,7 @@ impl Pool {
 
     /// Pins the leading run of `ids` that is in DRAM. It never waits.
     pub fn pin_leading(&self, ids: &[BlockId]) -> Vec<Pinned> {
-        let mut pins = Vec::with_capacity(ids.len() + 1);
-        self.shared.update(|ledger| {
-            let blocks = ids.iter().map_while(|id| ledger.pin(id, Purpose::Use));
-            pins.extend(blocks.map(|block| Pinned::new(&self.shared, block)));
-        });
-        pins
+        Pinned::together(&self.shared, self.shared.update(|ledger| ledger.pin_leading(ids)))
     }
 
     /// Pins blocks from whichever tier has them, and blocks while it reads from NVMe. A block is
@@ -74,10 +69,8 @@ impl Pool {
 
     /// Drops `pins`, faster than one by one.
     pub fn release(&self, pins: Vec<Pinned>) {
-        let blocks: Vec<_> =
-            pins.into_iter().filter_map(|pin| pin.into_block(&self.shared)).collect();
-        let ledger = &mut self.shared.state.lock().ledger;
-        blocks.into_iter().for_each(|block| ledger.unpin(block));
+        let holds: Vec<_> = pins.into_iter().flat_map(|pin| pin.into_holds(&self.shared)).collect();
+        self.shared.state.lock().ledger.unpin(holds);
     }
 
     /// Up to `count` chains, in the order in which their ends will leave the pool. Each is root first,

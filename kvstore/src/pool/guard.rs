@@ -7,10 +7,12 @@ use std::{
     sync::Arc,
 };
 
+use smallvec::SmallVec;
+
 use super::shared::Shared;
 use crate::{
     BlockId, BlockKey, Checksum,
-    dram::{Block, Room},
+    dram::{Block, Hold, Room},
     ledger::Origin,
 };
 
@@ -74,18 +76,29 @@ impl fmt::Debug for Writing {
     }
 }
 
-/// A published block, which stays in DRAM until the last clone is dropped.
+/// A published block, which stays in DRAM until the last clone is dropped. The blocks of one
+/// [`pin_leading`](crate::Pool::pin_leading) stay until all of them have been.
 #[derive(Clone)]
-pub struct Pinned(Arc<Pin>);
+pub struct Pinned {
+    pins: Arc<Pins>,
+    index: usize,
+}
 
-struct Pin {
+/// Blocks that are let go of together.
+struct Pins {
     shared: Arc<Shared>,
-    block: Option<Arc<Block>>,
+    holds: SmallVec<[Hold; 1]>,
 }
 
 impl Pinned {
-    pub(super) fn new(shared: &Arc<Shared>, block: Arc<Block>) -> Self {
-        Self(Arc::new(Pin { shared: shared.clone(), block: Some(block) }))
+    pub(super) fn new(shared: &Arc<Shared>, hold: Hold) -> Self {
+        Self { pins: Arc::new(Pins { shared: shared.clone(), holds: [hold].into() }), index: 0 }
+    }
+
+    /// One allocation serves them all, and one taking of the lock ends them.
+    pub(super) fn together(shared: &Arc<Shared>, holds: Vec<Hold>) -> Vec<Self> {
+        let pins = Arc::new(Pins { shared: shared.clone(), holds: holds.into() });
+        (0..pins.holds.len()).map(|index| Self { pins: Arc::clone(&pins), index }).collect()
     }
 
     /// The id of its [`key`](Self::key).
@@ -110,12 +123,14 @@ impl Pinned {
     }
 
     /// What the caller must now unpin: nothing if a clone is left, or if the pool is another.
-    pub(super) fn into_block(self, shared: &Arc<Shared>) -> Option<Arc<Block>> {
-        Arc::into_inner(self.0).filter(|pin| Arc::ptr_eq(&pin.shared, shared))?.block.take()
+    pub(super) fn into_holds(self, shared: &Arc<Shared>) -> SmallVec<[Hold; 1]> {
+        let pins = Arc::into_inner(self.pins).filter(|pins| Arc::ptr_eq(&pins.shared, shared));
+        pins.map(|mut pins| std::mem::take(&mut pins.holds)).unwrap_or_default()
     }
 
+    #[inline]
     fn block(&self) -> &Block {
-        self.0.block.as_ref().expect(HELD)
+        &self.pins.holds[self.index].block
     }
 }
 
@@ -127,10 +142,10 @@ impl Deref for Pinned {
     }
 }
 
-impl Drop for Pin {
+impl Drop for Pins {
     fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
-            self.shared.state.lock().ledger.unpin(block);
+        if !self.holds.is_empty() {
+            self.shared.state.lock().ledger.unpin(self.holds.drain(..));
         }
     }
 }

@@ -115,3 +115,21 @@ fn a_shared_arena_can_be_read_but_not_changed_and_freed_memory_is_poisoned() {
     file.read_exact_at(&mut seen, offset).unwrap();
     assert!(seen.iter().all(|byte| *byte == POISON));
 }
+
+#[test]
+fn a_leading_run_ends_at_the_first_gap_and_is_let_go_of_with_its_last_block() {
+    let dir = tempdir().unwrap();
+    let (pool, tokens) = (on_disk(dir.path(), 320, 320), sequence(0, 300 * 32));
+    save(&pool, &tokens);
+    for gap in [0, 1, 128, 299, 300] {
+        let mut ids = chain_ids(&tokens);
+        ids.insert(gap, named(0).id());
+        let mut run = pool.pin_leading(&ids);
+        assert!(run.iter().map(|block| block.id()).eq(ids[..gap].iter().copied()));
+        let last = run.pop();
+        pool.release(run);
+        assert_eq!(pool.available_blocks(), 320 - gap);
+        drop(last);
+        assert_eq!((pool.available_blocks(), pool.usage()[0].pinned_bytes), (320, 0));
+    }
+}

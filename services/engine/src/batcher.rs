@@ -179,8 +179,7 @@ impl<S: Store> Batcher<S> {
 
         let advance = |Running { active, serial, due, planned }: Running<S>| {
             let sampled = if active.samples_after(planned) { sampled.next() } else { None };
-            let active =
-                if planned > 0 { active.advance(&self.store, planned, sampled)? } else { active };
+            let active = if planned > 0 { active.advance(planned, sampled)? } else { active };
             Some(Running { active, serial, due, planned })
         };
         self.running = std::mem::take(&mut self.running).into_iter().filter_map(advance).collect();

@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 
-/// Below this, parsing or tokenizing costs about as much as the move to another thread and back.
+/// Tokenizing this much takes under a millisecond, which no stream notices.
 const INLINE_BYTES: usize = 32 << 10;
 
 /// Runs `work` on a blocking thread. It runs to its end even if the future is dropped.

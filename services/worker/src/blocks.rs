@@ -24,7 +24,7 @@ use crate::{
 /// Changes are gathered for this long: a scheduler needs them by the next turn, not the next token.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 /// A job that begins or ends is reported sooner, though never more often than this.
-const LEAST_INTERVAL: Duration = Duration::from_millis(2);
+const LEAST_INTERVAL: Duration = Duration::from_millis(10);
 /// With no work running, blocks still come from peers and go to disk.
 const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -177,10 +177,14 @@ impl Engine {
     /// Checks a request, and returns the most tokens that can follow its prompt.
     fn room_for_reply(&self, request: &Request) -> Result<usize, Refusal> {
         let tokens = request.prompt.len();
-        let Some(highest) = request.prompt.iter().copied().reduce(Token::max) else {
+        if tokens == 0 {
             return Err(Refusal::Invalid("the prompt is empty".to_owned()));
-        };
-        self.check_token(highest)?;
+        }
+        // With no early exit, this is compiled to vector instructions.
+        let count = Token::try_from(self.shared.spec.vocabulary).unwrap_or(Token::MAX);
+        if request.prompt.iter().fold(false, |is_unknown, &token| is_unknown | (token >= count)) {
+            request.prompt.iter().try_for_each(|&token| self.check_token(token))?;
+        }
         if request.splice.as_ref().is_some_and(|it| request.scope.edits.last() != Some(&it.edit()))
         {
             return Err(Refusal::Invalid("the prompt is not keyed through its edit".to_owned()));

@@ -134,7 +134,7 @@ impl<S: Store> Active<S> {
     }
 
     /// Records a step over `count` tokens, and returns the sequence if it goes on.
-    pub fn advance(mut self, store: &S, count: usize, sampled: Option<Sampled>) -> Option<Self> {
+    pub fn advance(mut self, count: usize, sampled: Option<Sampled>) -> Option<Self> {
         self.pass(count, None);
         if self.pending() > 0 {
             self.settle();
@@ -155,10 +155,8 @@ impl<S: Store> Active<S> {
         // Publish before the last events leave, so that the next turn finds every block.
         let (sequence, blocks) = self.seal_all();
         let mut lease = Lease::default();
-        if hands_off {
-            blocks.into_iter().for_each(|block| lease.add(S::id(&block), block));
-        } else {
-            store.release(blocks);
+        for block in blocks.into_iter().filter(|_| hands_off) {
+            lease.add(S::id(&block), block);
         }
         let last = finish.filter(|_| !hands_off).map_or(Event::HandOff(lease), Event::Finished);
         sequence.end(events.chain([last]));

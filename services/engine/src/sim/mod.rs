@@ -10,6 +10,7 @@ mod words;
 use std::{
     collections::HashMap,
     fs,
+    hint::black_box,
     ops::Range,
     path::Path,
     thread,
@@ -33,6 +34,8 @@ use crate::{
 const LAYOUT_NAME: &str = "sim-1";
 /// Roughly what a step takes that does not sleep.
 const OWN_COST: StepCost = StepCost { step: 1e-5, token: 1e-7, pair: 1e-15, context: 1e-12 };
+/// How many blocks are asked of memory at once.
+const READ_AHEAD: usize = 32;
 
 pub struct Sim {
     spec: Spec,
@@ -105,6 +108,9 @@ impl Sim {
         let length = span.positions().end;
         let (whole, rest) = (length / BLOCK_TOKENS, length % BLOCK_TOKENS);
         for index in read.blocks..whole {
+            if index.is_multiple_of(READ_AHEAD) {
+                prefetch(span, index..whole.min(index + READ_AHEAD));
+            }
             // Each by itself, so that the next block's read need not wait for this one's hash.
             let block = xxh3_64(span.block(index)).to_le_bytes();
             *read = Read { blocks: index + 1, digest: hash(&block, read.digest) };
@@ -133,6 +139,13 @@ impl Sim {
             logprob: draw.sampling.top_logprobs.map(|_| logprob),
             top: ranked.take(draw.sampling.top_logprobs.unwrap_or(0)).collect(),
         }
+    }
+}
+
+/// Reads the first cache lines of each block. The CPU fetches those of a longer one by itself.
+fn prefetch(span: &Span, blocks: Range<usize>) {
+    for block in blocks.map(|index| span.block(index)) {
+        black_box(block.iter().step_by(64).take(4).fold(0, |sum, byte| sum ^ byte));
     }
 }
 

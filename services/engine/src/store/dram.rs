@@ -49,10 +49,6 @@ impl Store for Pool {
         self.pin_leading(ids)
     }
 
-    fn release(&self, blocks: Vec<Pinned>) {
-        self.release(blocks);
-    }
-
     fn find(&self, chain: &Chain, tokens: &[Token]) -> Vec<Found<Pinned>> {
         found(self.lookup_resident(chain, tokens))
     }

@@ -55,11 +55,6 @@ pub trait Store: Clone + Send + Sync + 'static {
     /// The leading run of `ids` that is in this tier. It never waits.
     fn pin_leading(&self, ids: &[BlockId]) -> Vec<Self::Sealed>;
 
-    /// Drops a sequence's blocks.
-    fn release(&self, blocks: Vec<Self::Sealed>) {
-        drop(blocks);
-    }
-
     /// The longest prefix of `tokens` that is in this tier. It never waits.
     fn find(&self, chain: &Chain, tokens: &[Token]) -> Vec<Found<Self::Sealed>>;
 

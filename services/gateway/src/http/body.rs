@@ -19,6 +19,8 @@ use crate::{Gateway, auth::TenantName, blocking, error::Error};
 pub const MAX_BODY_BYTES: usize = 32 << 20;
 /// Two bytes of JSON can be a value, which takes some forty times that in memory.
 pub const MAX_VALUES: usize = 2_000_000;
+/// JSON is read about this many times as fast as text is tokenized.
+const PARSED_PER_TOKENIZED: usize = 24;
 /// How long a refused body is still taken off the socket.
 const DISCARD_LIMIT: Duration = Duration::from_secs(10);
 const TOO_DEEP: &str = "arrays and objects are nested too deep";
@@ -67,7 +69,7 @@ impl Call {
         parse: impl FnOnce(&[u8]) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let body = std::mem::take(&mut self.body);
-        blocking::run_if_large(body.len(), move || parse(&body)).await
+        blocking::run_if_large(body.len() / PARSED_PER_TOKENIZED, move || parse(&body)).await
     }
 }
 
