@@ -21,18 +21,19 @@ ip route replace local 127.0.0.1 dev lo table local quickack 1
 : "${MOCKER_FLAGS=}" "${ALLOCATOR=libjemalloc.so.2}"
 
 scratch=$(mktemp -d)
-trap 'kill -KILL $(jobs -p); rm -rf "$scratch"' EXIT
+trap 'kill -KILL $(jobs -p); wait 2>/dev/null; rm -rf "$scratch"' EXIT
 
 # Dynamo reads the window from the model's files, and has no use for the weights.
 mkdir "$scratch/model"
 cp "$model"/*.json "$scratch/model"
 sed -i -E 's/("(max_position_embeddings|model_max_length)": *)[0-9]+/\12000000/' "$scratch"/model/*config.json
 
+# It logs a line for each request whatever DYN_LOG says. A filter that stops it slows all its logging.
 dynamo() {
   exec env -i HOME="$scratch" TMPDIR="$scratch" DYN_LOG=off HF_HUB_OFFLINE=1 DYN_TCP_RPC_HOST=127.0.0.1 \
     LD_PRELOAD="$ALLOCATOR" DYN_TOKEN_IDS_AS_BYTES="$IDS_AS_BYTES" DYN_REQUEST_PLANE_CODEC=msgpack \
     DYN_TOKENIZER_CACHE=1 DYN_TOKENIZER_CACHE_EXTEND=1 DYN_TOKENIZER_CACHE_BYTES=$((512 << 20)) \
-    "$python" -m "$@" --discovery-backend file >&2
+    "$python" -m "$@" --discovery-backend file >>"$scratch/log" 2>&1
 }
 dynamo dynamo.frontend --http-host 127.0.0.1 --http-port 8000 \
   --tokenizer "$TOKENIZER" --router-mode "$ROUTER" &
@@ -46,4 +47,4 @@ for _ in $(seq 240); do
   curl -s "$url/v1/models" | grep -qF "$model" && break
   sleep 0.5
 done
-"$hearth" bench gateway http --model "$model" --url "$url" "$@"
+"$hearth" bench gateway http --model "$model" --url "$url" "$@" || { tail "$scratch/log" >&2; false; }
