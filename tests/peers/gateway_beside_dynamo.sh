@@ -17,7 +17,7 @@ ip link set lo up
 # Dynamo's replies otherwise often wait 40 ms for a delayed acknowledgement.
 ip route replace local 127.0.0.1 dev lo table local quickack 1
 
-: "${TOKENIZER:=fastokens}" "${ROUTER:=round-robin}" "${BLOCK_TOKENS:=512}" "${IDS_AS_BYTES:=1}"
+: "${TOKENIZER:=basetenkenizer}" "${ROUTER:=round-robin}" "${BLOCK_TOKENS:=512}" "${IDS_AS_BYTES:=1}"
 : "${MOCKER_FLAGS=}" "${ALLOCATOR=libjemalloc.so.2}"
 
 scratch=$(mktemp -d)
