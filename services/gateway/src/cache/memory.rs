@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{auth::TenantName, routing::Affinity, turn::limits};
 
-const PROMPTS_BYTES: usize = 192 << 20;
+const PROMPTS_BYTES: usize = 128 << 20;
 const TURNS_BYTES: usize = 96 << 20;
 const LINKS_BYTES: usize = 96 << 20;
 const TOOLS_BYTES: usize = 32 << 20;
