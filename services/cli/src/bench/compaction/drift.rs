@@ -18,7 +18,6 @@ use crate::{model, output::round, text_file};
 
 const SESSIONS: usize = 60;
 const MOST_CHARACTERS: usize = 14_000;
-const LEAST_DELETED_TOKENS: usize = 200;
 const POOL_BYTES: u64 = 1 << 30;
 const PLACEHOLDER: &str = "[Result cleared.]";
 
@@ -36,7 +35,7 @@ pub fn run(folder: &Path, transcripts: &Path) -> anyhow::Result<Vec<Row>> {
         let Some(last) = transcript.turns().checked_sub(1) else { continue };
         let (whole, short) = render_both(&renderer, transcript.prompt(last))?;
         let deleted = whole.tokens.len().saturating_sub(short.tokens.len());
-        if deleted >= LEAST_DELETED_TOKENS && samples.len() < SESSIONS {
+        if deleted > 0 && !short.kept_from(&whole, &[]).is_empty() && samples.len() < SESSIONS {
             samples.push(sample(&engine, &whole, &short)?);
             deleted_tokens += deleted;
         }
@@ -61,12 +60,14 @@ pub fn run(folder: &Path, transcripts: &Path) -> anyhow::Result<Vec<Row>> {
     Ok([(1, 2), (0, 1), (0, 2), (0, 3)].map(compare).into())
 }
 
-/// The prompt, and the same without any result but the last.
+/// The prompt, and the same without the results before its last exchange. If it has none there, it
+/// loses the replies.
 fn render_both(
     renderer: &Renderer,
     recorded: &[transcript::Message],
 ) -> anyhow::Result<(Prompt, Prompt)> {
-    let last_result = recorded.iter().rposition(|message| message.is_result).unwrap_or(0);
+    let older = recorded.len().saturating_sub(2);
+    let has_results = recorded[..older].iter().any(|message| message.is_result);
     let render = |kept_from: usize| {
         let messages = recorded.iter().enumerate().map(|(index, message)| {
             let role = match message.role {
@@ -74,12 +75,13 @@ fn render_both(
                 transcript::Role::User => Role::User,
                 transcript::Role::Assistant => Role::Assistant,
             };
-            let is_deleted = message.is_result && index < kept_from;
+            let is_stale = if has_results { message.is_result } else { role == Role::Assistant };
+            let is_deleted = is_stale && index < kept_from;
             Message::new(role, if is_deleted { PLACEHOLDER } else { &message.content })
         });
         renderer.render(&Conversation::from(messages.collect::<Vec<_>>()))
     };
-    Ok((render(0)?, render(last_result)?))
+    Ok((render(0)?, render(older)?))
 }
 
 /// Truncation keeps the first message, and deletes as many of the oldest tokens after it.
