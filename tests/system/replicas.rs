@@ -97,7 +97,7 @@ async fn any_gateway_takes_any_call_and_an_id_has_one_home() {
     let command = hearth(&["sessions", "--endpoint", &third.grpc, "--api-key", "red-key"]);
     let table = output_of(command, "").await;
     let row = table.lines().find(|row| row.starts_with("t ")).unwrap();
-    assert!(row.split_whitespace().take(3).eq(["t", "closed", "3"]), "{table}");
+    assert!(row.split_whitespace().take(4).eq(["t", "s", "closed", "3"]), "{table}");
 }
 
 #[tokio::test]

@@ -10,6 +10,9 @@ use super::{
 };
 use crate::{Checkpoint, Engine, Loaded, Model, Refusal, Request, Sampled, Stage};
 
+/// On a log-probability. Keys are rounded a second time.
+const TOLERANCE: f32 = 0.03;
+
 /// With one layer, a token's KV depends only on its position, so that an edit loses nothing.
 fn checkpoint(layers: usize, head_size: usize) -> Checkpoint {
     let config = json!({
@@ -63,9 +66,19 @@ proptest! {
         let carried = run(&engine, &edited);
         prop_assert!(carried.usage.carried_tokens > 0 || edited.prompt.len() <= kept + filler + 1);
         let gap = gap(&carried.tokens, &run(&engine, &request(&edited.prompt, 1)).tokens);
-        prop_assert!(gap < 0.01, "{gap}");
+        prop_assert!(gap < TOLERANCE, "{gap}");
         assert_nothing_stays_pinned(&engine);
     }
+}
+
+#[test]
+fn other_tokens_kv_would_be_noticed() {
+    let (engine, whole) = (engine(1, 64), random_tokens(300, 1));
+    run(&engine, &request(&whole, 0));
+    let mut edited = shortened(&engine, &whole, [100, 50, 0]);
+    edited.prompt[100..200].copy_from_slice(&whole[100..200]);
+    let exact = run(&engine, &request(&edited.prompt, 1));
+    assert!(gap(&run(&engine, &edited).tokens, &exact.tokens) > TOLERANCE);
 }
 
 #[test]
