@@ -26,10 +26,6 @@ use hearth_cluster::TelemetryConfig;
 use crate::roles::telemetry::Observed;
 use crate::roles::{gateway, scheduler, serve, store, up, worker};
 
-/// A turn's memory is taken on one thread and freed on another, which glibc's allocator is slow at.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Serves LLM agents and keeps their context warm.
 #[derive(Parser)]
 #[command(name = "hearth", version)]
