@@ -22,8 +22,14 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (way, is_chosen) in [("oldest first", false), ("model", true)] {
         let server = args.server().await?;
-        let (warm, chosen, auto) = (Some(!is_chosen), Some(is_chosen), Some(false));
-        let settings = v1::CompactionSettings { warm, chosen, auto, ..Default::default() };
+        // No other stage may take a fact out of view. With edits, no clearing waits to repay its cost.
+        let settings = v1::CompactionSettings {
+            enabled: Some(false),
+            chosen: Some(is_chosen),
+            warm: Some(!is_chosen),
+            edit_cache: Some(!is_chosen),
+            ..Default::default()
+        };
         let mut agent = Agent::start(&server, settings).await?;
         agent.step(vec![agent::user(TASK.to_owned())]).await?;
 
