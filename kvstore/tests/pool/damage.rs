@@ -73,6 +73,11 @@ fn damage_to_any_file_of_the_index_never_stops_the_tier() {
     }
 }
 
+/// A flush ends at a failed write, which may have begun before its obstacle was removed.
+fn catch_up(pool: &hearth_kvstore::Pool) {
+    assert!((0..8).any(|_| pool.flush_within(std::time::Duration::from_secs(30))));
+}
+
 #[test]
 fn serving_goes_on_while_slab_writes_fail_and_saving_resumes_after() {
     let (dir, tokens) = (tempdir().unwrap(), sequence(0, 70));
@@ -85,7 +90,7 @@ fn serving_goes_on_while_slab_writes_fail_and_saving_resumes_after() {
     assert_eq!((cached(&pool, &tokens), used_slots(&pool, Tier::Nvme)), (70, 0));
 
     fs::remove_dir(slab(dir.path())).unwrap();
-    pool.flush();
+    catch_up(&pool);
     drop(pool);
     assert_eq!(cached(&on_disk(dir.path(), 6, 16), &tokens), 70);
 }
@@ -101,7 +106,7 @@ fn an_index_that_could_not_be_written_catches_up() {
     assert!(pool.watch().drain().events.iter().all(|event| event.tier == Tier::Dram));
 
     fs::remove_file(index).unwrap();
-    pool.flush();
+    catch_up(&pool);
     drop(pool);
     assert_eq!(cached(&on_disk(dir.path(), 6, 16), &tokens), 70);
 }
