@@ -59,6 +59,20 @@ fn a_damaged_block_spoils_only_itself() {
 }
 
 #[test]
+fn a_second_try_that_misses_leaves_no_bytes_of_the_first() {
+    let keys = keys(0..2);
+    let (before, after) = (Node::holding(&keys), Node::start(4));
+    let in_the_second_block = BLOCK_BYTES as u64 + IN_A_BLOCK;
+    let servers = [before.address.as_str(), &after.address];
+    let proxy = Proxy::in_turn(&servers, Toward::Client, in_the_second_block, Harm::Cut);
+    let client = Client::new(&proxy.address, options(Transport::Tcp));
+    // Only a connection that has been used before earns a second try.
+    assert_eq!(client.exists(&ids(&keys)).unwrap(), [true; 2]);
+    assert_eq!(get(&client, &keys, BLOCK_BYTES).unwrap(), [false; 2]);
+    assert_eq!(proxy.harmed(), 1);
+}
+
+#[test]
 fn a_server_that_stalls_or_trickles_is_waited_for_once() {
     let keys = keys(0..4);
     let node = Node::holding(&keys);

@@ -43,13 +43,20 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn start(server: &str, toward: Toward, at_byte: u64, harm: Harm) -> Self {
+        Self::in_turn(&[server], toward, at_byte, harm)
+    }
+
+    /// Each new connection goes to the next of `servers`.
+    pub fn in_turn(servers: &[&str], toward: Toward, at_byte: u64, harm: Harm) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy =
             Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
-        let (server, state) = (server.to_owned(), proxy.state.clone());
+        let servers: Vec<_> = servers.iter().map(ToString::to_string).collect();
+        let state = proxy.state.clone();
         thread::spawn(move || {
-            for client in listener.incoming().take_while(|_| !state.closed.load(Ordering::SeqCst)) {
-                let (Ok(client), Ok(server)) = (client, TcpStream::connect(&server)) else {
+            let clients = listener.incoming().take_while(|_| !state.closed.load(Ordering::SeqCst));
+            for (client, server) in clients.zip(servers.iter().cycle()) {
+                let (Ok(client), Ok(server)) = (client, TcpStream::connect(server)) else {
                     continue;
                 };
                 let (client, server) = (Arc::new(client), Arc::new(server));

@@ -29,12 +29,22 @@ impl Connection {
         }
     }
 
+    /// A failure zeroes what it had written, because the round's next try may find fewer blocks.
     pub fn get(&mut self, blocks: &mut [Incoming<'_>]) -> Result<Vec<Loaded>, TransferError> {
         let mut loaded = Vec::with_capacity(blocks.len());
-        while loaded.len() < blocks.len() {
-            loaded.extend(self.get_leading(&mut blocks[loaded.len()..])?);
+        let mut outcome = Ok(());
+        while outcome.is_ok() && loaded.len() < blocks.len() {
+            let more = self.get_leading(&mut blocks[loaded.len()..]);
+            outcome = more.map(|more| loaded.extend(more));
         }
-        self.wire.flush()?;
+        if let Err(error) = outcome.and_then(|()| self.wire.flush()) {
+            for ((_, buffer), loaded) in blocks.iter_mut().zip(loaded) {
+                if let Loaded::Hit { bytes, .. } = loaded {
+                    buffer.leading(bytes).zero();
+                }
+            }
+            return Err(error);
+        }
         Ok(loaded)
     }
 
@@ -62,7 +72,10 @@ impl Connection {
         if incoming.is_empty() {
             return Ok(loaded);
         }
-        let checksums = self.carrier.receive(&mut self.wire, &mut incoming)?;
+        let checksums = self
+            .carrier
+            .receive(&mut self.wire, &mut incoming)
+            .inspect_err(|_| incoming.iter_mut().for_each(|(_, buffer)| buffer.zero()))?;
         let unproven = loaded.iter_mut().filter(|loaded| **loaded == Loaded::Damaged);
         for ((loaded, (_, mut buffer)), checksum) in unproven.zip(incoming).zip(checksums) {
             match checksum {

@@ -51,7 +51,7 @@ pub enum Loaded {
         /// Of those bytes and the id.
         checksum: Checksum,
     },
-    /// Nothing: the pool does not have the block.
+    /// Nothing, or zeros if a try was cut short: the pool does not have the block.
     Miss,
     /// Nothing: the block is longer than the buffer, or than [`MAX_BLOCK_BYTES`].
     TooLarge {
