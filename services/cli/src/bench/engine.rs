@@ -24,7 +24,7 @@ pub struct Args {
     /// Runs of each case; the median is reported
     #[arg(long, default_value = "3")]
     repeats: NonZeroUsize,
-    /// avx512-bf16, avx2 or portable [default: the fastest that this CPU has]
+    /// avx512, avx2 or portable [default: the fastest that this CPU has]
     #[arg(long, value_parser = instruction_set)]
     kernels: Option<InstructionSet>,
 }

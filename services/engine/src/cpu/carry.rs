@@ -4,7 +4,7 @@ use hearth_kvstore::BLOCK_TOKENS;
 
 use super::{
     kv_layout::{KvLayout, Page, PageMut},
-    pairs::{Encoding, LINE_PAIRS},
+    pairs::{self, LINE_PAIRS},
     simd::Simd,
     threads,
 };
@@ -31,7 +31,7 @@ pub fn carry<S: Simd>(simd: S, layout: KvLayout, turn: &Rotations, carry: &mut C
                         let (origin, slot) = (origin % BLOCK_TOKENS, slot % BLOCK_TOKENS);
                         old.read_key(origin, &mut key);
                         turn.rotate(0, &mut key[..layout.head_size]);
-                        let scale = Encoding::ScaledI16.encode(simd, &key, lines.iter_mut());
+                        let scale = pairs::encode(simd, &key, lines.iter_mut());
                         new.write_key(slot, scale, &lines);
                         new.copy_value(slot, old, origin);
                     }
@@ -47,8 +47,11 @@ impl Page<'_> {
         let (lows, highs) = key.split_at_mut(key.len() / 2);
         let steps = self.keys.as_chunks::<BLOCK_TOKENS>().0;
         for ((low, high), step) in lows.iter_mut().zip(highs).zip(steps) {
-            let halves = Encoding::ScaledI16.split(step[slot]);
-            (*low, *high) = (halves[0] * self.key_scales[slot], halves[1] * self.key_scales[slot]);
+            let halves = pairs::split(step[slot]);
+            (*low, *high) = (
+                halves[0] * self.factors.key_scales[slot],
+                halves[1] * self.factors.key_scales[slot],
+            );
         }
     }
 }
@@ -57,8 +60,8 @@ impl PageMut<'_> {
     #[inline(always)]
     fn copy_value(&mut self, slot: usize, source: Page, source_slot: usize) {
         const STEPS: usize = BLOCK_TOKENS / 2;
-        self.value_exponents[slot] = source.value_exponents[source_slot];
-        self.value_reciprocals[slot] = source.value_reciprocals[source_slot];
+        self.factors.value_exponents[slot] = source.factors.value_exponents[source_slot];
+        self.factors.value_reciprocals[slot] = source.factors.value_reciprocals[source_slot];
         let width = self.values.len() / STEPS;
         let (shift, source_shift) = (16 * (slot / STEPS), 16 * (source_slot / STEPS));
         let old = &source.values[source_slot % STEPS * width..][..width];

@@ -10,6 +10,7 @@
 //! | factors | `[3][token]`, `f32` | the key's scale; log2 of the value's scale; its reciprocal |
 //! | values | `[token / 2][width]` | tokens `t` and `t + 16`, paired |
 
+use bytemuck::{Pod, Zeroable};
 use hearth_kvstore::BLOCK_TOKENS;
 
 use super::{
@@ -19,7 +20,7 @@ use super::{
 use crate::checkpoint::Config;
 
 /// Part of every block key. Change it with the meaning of any byte.
-pub const LAYOUT_NAME: &str = "cpu-pages-1";
+pub const LAYOUT_NAME: &str = "cpu-pages-2";
 pub const DTYPE_NAME: &str = "i16-scaled";
 
 /// The bound on a stored value's integers.
@@ -40,25 +41,30 @@ pub struct KvLayout {
 #[derive(Clone, Copy)]
 pub struct Page<'a> {
     pub keys: &'a [Pair],
-    pub key_scales: &'a [f32],
-    pub value_exponents: &'a [f32],
-    pub value_reciprocals: &'a [f32],
+    pub factors: &'a Factors,
     pub values: &'a [Pair],
 }
 
 /// A [`Page`] that is being written.
 pub struct PageMut<'a> {
     pub keys: &'a mut [Pair],
-    pub key_scales: &'a mut [f32],
-    pub value_exponents: &'a mut [f32],
-    pub value_reciprocals: &'a mut [f32],
+    pub factors: &'a mut Factors,
     pub values: &'a mut [Pair],
+}
+
+/// The scales of a page's tokens.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Factors {
+    pub key_scales: [f32; BLOCK_TOKENS],
+    pub value_exponents: [f32; BLOCK_TOKENS],
+    pub value_reciprocals: [f32; BLOCK_TOKENS],
 }
 
 impl PageMut<'_> {
     #[inline(always)]
     pub fn write_key(&mut self, slot: usize, scale: f32, key: &[Line]) {
-        self.key_scales[slot] = scale;
+        self.factors.key_scales[slot] = scale;
         for (step, &pair) in self.keys.chunks_exact_mut(BLOCK_TOKENS).zip(key.as_flattened()) {
             step[slot] = pair;
         }
@@ -105,9 +111,7 @@ impl KvLayout {
             &bytemuck::cast_slice(block)[self.page_start(layer, head)..][..self.page_pairs()];
         let (keys, rest) = page.split_at(self.width / 2 * BLOCK_TOKENS);
         let (factors, values) = rest.split_at(3 * BLOCK_TOKENS);
-        let (key_scales, rest) = bytemuck::cast_slice(factors).split_at(BLOCK_TOKENS);
-        let (value_exponents, value_reciprocals) = rest.split_at(BLOCK_TOKENS);
-        Page { keys, key_scales, value_exponents, value_reciprocals, values }
+        Page { keys, factors: &bytemuck::cast_slice(factors)[0], values }
     }
 
     #[inline(always)]
@@ -116,9 +120,7 @@ impl KvLayout {
             [..self.page_pairs()];
         let (keys, rest) = page.split_at_mut(self.width / 2 * BLOCK_TOKENS);
         let (factors, values) = rest.split_at_mut(3 * BLOCK_TOKENS);
-        let (key_scales, rest) = bytemuck::cast_slice_mut(factors).split_at_mut(BLOCK_TOKENS);
-        let (value_exponents, value_reciprocals) = rest.split_at_mut(BLOCK_TOKENS);
-        PageMut { keys, key_scales, value_exponents, value_reciprocals, values }
+        PageMut { keys, factors: &mut bytemuck::cast_slice_mut(factors)[0], values }
     }
 
     fn page_start(self, layer: usize, head: usize) -> usize {

@@ -6,7 +6,7 @@ use std::{cell::RefCell, ops::Range};
 use super::{
     crew,
     math::{Norm, silu},
-    pairs::LINE_PAIRS,
+    pairs::{self, LINE_PAIRS},
     panels::Panels,
     simd::{Simd, with_simd},
     threads::{self, SharedOutput},
@@ -74,7 +74,7 @@ impl Panels {
                         if let Some(norm) = norm {
                             norm.apply(simd, &mut values);
                         }
-                        *scale = S::WEIGHTS.encode(simd, &values, row_of(slices, lines, row));
+                        *scale = pairs::encode(simd, &values, row_of(slices, lines, row));
                     }
                 },
             );

@@ -8,6 +8,7 @@ mod attention;
 mod backend;
 mod carry;
 mod crew;
+mod folding;
 mod kv_layout;
 mod math;
 mod matmul;

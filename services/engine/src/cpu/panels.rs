@@ -8,7 +8,7 @@ use std::{io, marker::PhantomData};
 
 use super::{
     arena::{Arena, Slab},
-    pairs::{Encoding, LINE_PAIRS, Pair},
+    pairs::{self, LINE_PAIRS, Pair},
     simd::{InstructionSet, Simd, with_simd},
     threads,
     tile::{Columns, MOST_VECTORS},
@@ -89,7 +89,7 @@ impl Panels {
                     #[inline(always)]
                     || {
                         part.weights.read(row * inputs, &mut values[..inputs]);
-                        S::WEIGHTS.encode(simd, &values, encoded.as_chunks_mut().0.iter_mut())
+                        pairs::encode(simd, &values, encoded.as_chunks_mut().0.iter_mut())
                     },
                 );
                 for (step, &pair) in strip.chunks_exact_mut(S::LANES).zip(&encoded) {
@@ -111,7 +111,7 @@ impl Panels {
         let column = &panel.strips[output / S::LANES % S::TILE_VECTORS][output % S::LANES..];
         for (half, weights) in weights.chunks_mut(self.depth).enumerate() {
             for (weight, &pair) in weights.iter_mut().zip(column.iter().step_by(S::LANES)) {
-                *weight = S::WEIGHTS.split(pair)[half] * self.scales[output];
+                *weight = pairs::split(pair)[half] * self.scales[output];
             }
         }
     }
@@ -146,8 +146,6 @@ pub(super) struct Panel<'a, S> {
 }
 
 impl<S: Simd> Columns for &Panel<'_, S> {
-    const ENCODING: Encoding = S::WEIGHTS;
-
     #[inline(always)]
     fn pitch(self) -> usize {
         S::LANES

@@ -1,11 +1,14 @@
-//! The one inner loop: a few rows times a few vectors of columns, summed in registers.
+//! A product, cut into tiles: a few rows times a few vectors of columns, summed in registers.
 //!
-//! Each sum runs over the depth in order, by itself. So a row's bits depend on neither the rows
-//! beside it nor the thread that computes it, which is what makes the engine batch-invariant.
+//! Each sum is an exact integer. So a row's bits depend on neither the rows beside it, the thread
+//! that computes it nor the order of the arithmetic, which is what makes the engine batch-invariant.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+
 use super::{
-    pairs::{Encoding, LINE_PAIRS, Line, Pair},
+    folding,
+    pairs::{LINE_PAIRS, Line, Pair},
     simd::Simd,
 };
 
@@ -21,6 +24,18 @@ pub const MOST_COLUMNS: usize = 64;
 pub type Slice = [Line; TILE_ROWS];
 pub const EMPTY_SLICE: Slice = [[0; LINE_PAIRS]; TILE_ROWS];
 
+/// A loop of at most [`TILE_ROWS`] rounds, written out. Sums stay in registers only if every index
+/// is a constant, and the compiler does not unroll a loop that has assembly in it.
+macro_rules! unrolled {
+    ($index:ident < $count:expr, $body:block) => {
+        unrolled!($index in [0, 1, 2, 3, 4, 5], $count, $body)
+    };
+    ($index:ident in [$($value:literal),*], $count:expr, $body:block) => {$(
+        if let Some($index) = (0..$count).nth($value) $body
+    )*};
+}
+pub(super) use unrolled;
+
 /// One row of a left-hand side that is `lines` deep.
 #[inline(always)]
 pub fn row_of(left: &mut [Slice], lines: usize, row: usize) -> impl Iterator<Item = &mut Line> {
@@ -31,8 +46,6 @@ pub fn row_of(left: &mut [Slice], lines: usize, row: usize) -> impl Iterator<Ite
 
 /// The right-hand side of a product.
 pub trait Columns: Copy {
-    /// The encoding of both sides.
-    const ENCODING: Encoding;
     /// The distance from one pair of the depth to the next.
     fn pitch(self) -> usize;
     /// The pairs from one column on, at the start of one line of the depth.
@@ -62,9 +75,11 @@ impl Product<'_> {
         let (whole, rest) =
             left[..rows.div_ceil(TILE_ROWS) * lines].split_at(rows / TILE_ROWS * lines);
         let (output, last_output) = output.split_at_mut(rows / TILE_ROWS * TILE_ROWS * columns);
-        if !whole.is_empty() {
-            Tiles { left: whole, lines, columns, output, upcoming }
-                .run::<S, _, TILE_ROWS>(simd, right);
+        let tiles = Tiles { left: whole, lines, columns, output, upcoming };
+        if folding::pays(simd, rows, lines) {
+            folding::run(simd, tiles, right);
+        } else if !whole.is_empty() {
+            tiles.run::<S, _, TILE_ROWS>(simd, right);
         }
         let last = Tiles { left: rest, lines, columns, output: last_output, upcoming };
         match rows % TILE_ROWS {
@@ -79,12 +94,12 @@ impl Product<'_> {
 }
 
 /// The part of a product whose tiles have one height.
-struct Tiles<'a, 'upcoming> {
-    left: &'a [Slice],
-    lines: usize,
-    columns: usize,
-    output: &'a mut [f32],
-    upcoming: &'a mut Upcoming<'upcoming>,
+pub struct Tiles<'a, 'upcoming> {
+    pub left: &'a [Slice],
+    pub lines: usize,
+    pub columns: usize,
+    pub output: &'a mut [f32],
+    pub upcoming: &'a mut Upcoming<'upcoming>,
 }
 
 impl Tiles<'_, '_> {
@@ -105,7 +120,7 @@ impl Tiles<'_, '_> {
                         for (row, sums) in sums.iter().enumerate() {
                             let output = &mut output[row * columns + column..][..S::TILE_COLUMNS];
                             for (output, &sums) in output.chunks_exact_mut(S::LANES).zip(sums) {
-                                simd.store(output, C::ENCODING.total(simd, sums));
+                                simd.store(output, simd.to_floats(sums));
                             }
                         }
                     }
@@ -125,30 +140,53 @@ fn accumulate<S: Simd, C: Columns, const ROWS: usize>(
     line: usize,
     column: usize,
 ) {
-    let mut strips = [&[][..]; MOST_VECTORS];
-    for (vector, strip) in strips.iter_mut().enumerate().take(S::TILE_VECTORS) {
-        *strip = &right.at(line, column + vector * S::LANES)
-            [..(LINE_PAIRS - 1) * right.pitch() + S::LANES];
-    }
+    let strips = Strips::<S, MOST_VECTORS>::of(&right, line, column);
     for step in 0..LINE_PAIRS {
-        let mut vectors = [simd.splat_int(0); MOST_VECTORS];
-        for (vector, strip) in vectors.iter_mut().zip(strips).take(S::TILE_VECTORS) {
-            // SAFETY: each strip was cut above to end with the last step's vector.
-            *vector = unsafe {
-                strip.as_ptr().add(step * right.pitch()).cast::<S::Ints>().read_unaligned()
-            };
+        let vectors = strips.vectors(simd, step);
+        unrolled!(row < ROWS, {
+            let pairs = &left[row];
+            let pair = simd.splat_int(pairs[step]);
+            unrolled!(vector < S::TILE_VECTORS, {
+                sums[row][vector] = simd.dot_i16(sums[row][vector], pair, vectors[vector]);
+            });
+        });
+    }
+}
+
+/// One line of the depth of up to `VECTORS` vectors of columns, and at most a tile's.
+pub struct Strips<'a, S, const VECTORS: usize> {
+    strips: [&'a [Pair]; VECTORS],
+    pitch: usize,
+    width: PhantomData<S>,
+}
+
+impl<'a, S: Simd, const VECTORS: usize> Strips<'a, S, VECTORS> {
+    #[inline(always)]
+    pub fn of(right: &'a impl Columns, line: usize, column: usize) -> Self {
+        let (mut strips, pitch) = ([&[][..]; VECTORS], right.pitch());
+        for (vector, strip) in strips.iter_mut().enumerate().take(S::TILE_VECTORS) {
+            *strip =
+                &right.at(line, column + vector * S::LANES)[..(LINE_PAIRS - 1) * pitch + S::LANES];
         }
-        for (sums, row) in sums.iter_mut().zip(left) {
-            let pair = simd.splat_int(row[step]);
-            for (sum, vector) in sums.iter_mut().zip(vectors).take(S::TILE_VECTORS) {
-                *sum = C::ENCODING.accumulate(simd, *sum, pair, vector);
-            }
+        Self { strips, pitch, width: PhantomData }
+    }
+
+    /// The columns' pairs at one step of the line.
+    #[inline(always)]
+    pub fn vectors(&self, simd: S, step: usize) -> [S::Ints; VECTORS] {
+        assert!(step < LINE_PAIRS);
+        let mut vectors = [simd.splat_int(0); VECTORS];
+        for (vector, strip) in vectors.iter_mut().zip(self.strips).take(S::TILE_VECTORS) {
+            // SAFETY: each strip was cut to end with the last step's vector.
+            *vector =
+                unsafe { strip.as_ptr().add(step * self.pitch).cast::<S::Ints>().read_unaligned() };
         }
+        vectors
     }
 }
 
 /// Equal pieces of memory, fetched side by side and a share at a time.
-struct Upcoming<'a> {
+pub struct Upcoming<'a> {
     pieces: &'a [&'a [Pair]],
     remaining: usize,
     share: usize,
@@ -166,7 +204,7 @@ impl<'a> Upcoming<'a> {
     }
 
     #[inline(always)]
-    fn fetch_share(&mut self) {
+    pub fn fetch_share(&mut self) {
         if self.remaining > 0 {
             let share = self.share.min(self.remaining);
             for piece in self.pieces {

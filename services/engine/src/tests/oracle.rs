@@ -71,9 +71,7 @@ fn logits_match_the_plain_back_end_and_the_stock_models() {
                 let logits =
                     logits_after(&Model::load_for(folder.path(), instructions).unwrap(), &tokens);
                 let worst = worst_gap(&logits, &expected);
-                let is_bf16 = ["avx512-bf16", "wide"].contains(&instructions.to_string().as_str());
-                let tolerance = if is_bf16 { 0.1 } else { 0.01 };
-                assert!(worst < tolerance, "{family}, {instructions}, {length} tokens: {worst}");
+                assert!(worst < 0.01, "{family}, {instructions}, {length} tokens: {worst}");
             }
         }
     }
@@ -90,6 +88,6 @@ fn one_instruction_set_continues_from_the_blocks_of_another() {
         let (pool, mut fed) = (dram_pool(&reader, 8), Fed::new(&reader, &tokens));
         Fed::step(&writer, &pool, vec![(&mut fed, 140)]);
         let logits = Fed::step(&reader, &pool, vec![(&mut fed, 10)]).remove(0);
-        assert!(logits.iter().zip(&expected).all(|(mixed, own)| (mixed - own).abs() < 0.1));
+        assert!(logits.iter().zip(&expected).all(|(mixed, own)| (mixed - own).abs() < 0.01));
     }
 }

@@ -5,7 +5,7 @@ use hearth_kvstore::BLOCK_TOKENS;
 use crate::cpu::{
     kv_layout::{KvLayout, PageMut, VALUE_LIMIT},
     math::{Norm, ROUNDER, largest_magnitude},
-    pairs::{Encoding, LINE_PAIRS, Line, SMALLEST_SCALE},
+    pairs::{self, LINE_PAIRS, Line, SMALLEST_SCALE},
     simd::Simd,
     threads,
 };
@@ -73,7 +73,7 @@ impl Heads<'_> {
             norm.apply(simd, values);
         }
         self.rotations.rotate(row, &mut values[..self.layout.head_size]);
-        Encoding::ScaledI16.encode(simd, values, lines)
+        pairs::encode(simd, values, lines)
     }
 
     #[inline(always)]
@@ -88,8 +88,8 @@ impl Heads<'_> {
 fn store_value<S: Simd>(simd: S, page: &mut PageMut, slot: usize, values: &[f32]) {
     let scale = (largest_magnitude(simd, values) / VALUE_LIMIT).max(SMALLEST_SCALE);
     let reciprocal = scale.recip();
-    page.value_exponents[slot] = scale.log2();
-    page.value_reciprocals[slot] = reciprocal;
+    page.factors.value_exponents[slot] = scale.log2();
+    page.factors.value_reciprocals[slot] = reciprocal;
     let (half, step) = (slot / (BLOCK_TOKENS / 2), slot % (BLOCK_TOKENS / 2));
     let shift = 16 * half;
     for (pair, value) in page.values[step * values.len()..].iter_mut().zip(values) {

@@ -5,7 +5,7 @@ use hearth_kvstore::BLOCK_TOKENS;
 use super::softmax::STRETCH_BLOCKS;
 use crate::cpu::{
     kv_layout::Page,
-    pairs::{Encoding, LINE_PAIRS, Pair},
+    pairs::{LINE_PAIRS, Pair},
     tile::Columns,
 };
 
@@ -16,8 +16,6 @@ pub type Pages<'a> = [Page<'a>; STRETCH_BLOCKS];
 pub struct Keys<'a>(pub &'a Pages<'a>);
 
 impl Columns for Keys<'_> {
-    const ENCODING: Encoding = Encoding::ScaledI16;
-
     #[inline(always)]
     fn pitch(self) -> usize {
         BLOCK_TOKENS
@@ -40,8 +38,6 @@ pub struct Values<'a> {
 const _: () = assert!(BLOCK_TOKENS == 2 * LINE_PAIRS);
 
 impl Columns for Values<'_> {
-    const ENCODING: Encoding = Encoding::ScaledI16;
-
     #[inline(always)]
     fn pitch(self) -> usize {
         self.width

@@ -6,10 +6,11 @@
 
 use hearth_kvstore::BLOCK_TOKENS;
 
+use super::operands::Pages;
 use crate::cpu::{
     kv_layout::{Page, VALUE_LIMIT},
     math::exp2,
-    pairs::{Encoding, Line},
+    pairs::{self, Line},
     simd::Simd,
 };
 
@@ -20,6 +21,9 @@ pub const STRETCH_TOKENS: usize = STRETCH_BLOCKS * BLOCK_TOKENS;
 /// A stretch's largest weight is two to this power.
 const WEIGHT_BITS: u32 = 12;
 const _: () = assert!((STRETCH_TOKENS << WEIGHT_BITS) * VALUE_LIMIT as usize <= i32::MAX as usize);
+
+/// One query's products with a stretch's keys, and then its scores.
+pub type Scores = [[f32; BLOCK_TOKENS]; STRETCH_BLOCKS];
 
 /// Below every score, yet finite, so that differences are never NaN.
 const FLOOR: f32 = -1e30;
@@ -40,61 +44,64 @@ pub struct Blend<S: Simd> {
     new: S::Floats,
 }
 
+/// Turns a query's products into scores, and returns the highest. Only the first `visible` count.
+#[inline(always)]
+pub fn score<S: Simd>(
+    simd: S,
+    pages: &Pages,
+    query_scale: f32,
+    visible: usize,
+    scores: &mut Scores,
+) -> f32 {
+    let mut peak = simd.splat(FLOOR);
+    for (Page { factors, .. }, scores) in pages.iter().zip(scores.iter_mut()) {
+        for vector in 0..BLOCK_TOKENS / S::LANES {
+            let at = vector * S::LANES;
+            let product = simd.mul(simd.load(&scores[at..]), simd.load(&factors.key_scales[at..]));
+            let exponent = simd.load(&factors.value_exponents[at..]);
+            let score = simd.mul_add(product, simd.splat(query_scale), exponent);
+            simd.store(&mut scores[at..], score);
+            peak = simd.max(peak, score);
+        }
+    }
+    if visible < STRETCH_TOKENS {
+        let scores = scores.as_flattened_mut();
+        scores[visible..].fill(f32::NEG_INFINITY);
+        peak = simd.splat(FLOOR);
+        for scores in scores.chunks_exact(S::LANES) {
+            peak = simd.max(peak, simd.load(scores));
+        }
+    }
+    simd.max_of_lanes(peak)
+}
+
 impl<S: Simd> Softmax<S> {
     #[inline(always)]
     pub fn new(simd: S) -> Self {
         Self { peak: FLOOR, total: simd.splat(0.0) }
     }
 
-    /// Turns the products of a query with a stretch's keys into integer `weights` for its values.
-    /// Only the first `visible` tokens count.
+    /// Turns a stretch's scores, whose highest is `peak`, into integer `weights` for its values.
     #[inline(always)]
     pub fn of_stretch<'a>(
         simd: S,
-        pages: &[Page],
-        query_scale: f32,
-        visible: usize,
-        scores: &mut [f32],
+        pages: &Pages,
+        scores: &Scores,
+        peak: f32,
         weights: impl Iterator<Item = &'a mut Line>,
     ) -> Self {
-        let scores = &mut scores[..pages.len() * BLOCK_TOKENS];
-        let mut peak = simd.splat(FLOOR);
-        for (page, scores) in pages.iter().zip(scores.chunks_exact_mut(BLOCK_TOKENS)) {
-            let (scales, exponents) =
-                (&page.key_scales[..BLOCK_TOKENS], &page.value_exponents[..BLOCK_TOKENS]);
-            let mut page_peak = simd.splat(FLOOR);
-            for vector in 0..BLOCK_TOKENS / S::LANES {
-                let at = vector * S::LANES;
-                let product = simd.mul(simd.load(&scores[at..]), simd.load(&scales[at..]));
-                let score =
-                    simd.mul_add(product, simd.splat(query_scale), simd.load(&exponents[at..]));
-                simd.store(&mut scores[at..], score);
-                page_peak = simd.max(page_peak, score);
-            }
-            peak = simd.max(peak, page_peak);
-        }
-        if visible < scores.len() {
-            scores[visible..].fill(f32::NEG_INFINITY);
-            peak = simd.splat(FLOOR);
-            for scores in scores.chunks_exact(S::LANES) {
-                peak = simd.max(peak, simd.load(scores));
-            }
-        }
-        let peak = simd.max_of_lanes(peak);
-
         const HALF: usize = BLOCK_TOKENS / 2;
         let base = simd.splat(peak - WEIGHT_BITS as f32);
         let mut total = simd.splat(0.0);
-        let blocks = scores.chunks_exact(BLOCK_TOKENS).zip(weights);
-        for (page, (scores, weights)) in pages.iter().zip(blocks) {
-            let reciprocals = &page.value_reciprocals[..BLOCK_TOKENS];
+        for ((page, scores), weights) in pages.iter().zip(scores).zip(weights) {
+            let reciprocals = &page.factors.value_reciprocals;
             for vector in 0..HALF / S::LANES {
                 let at = vector * S::LANES;
                 let low = exp2(simd, simd.sub(simd.load(&scores[at..]), base));
                 let high = exp2(simd, simd.sub(simd.load(&scores[at + HALF..]), base));
                 total = simd.mul_add(low, simd.load(&reciprocals[at..]), total);
                 total = simd.mul_add(high, simd.load(&reciprocals[at + HALF..]), total);
-                simd.store(&mut weights[at..], Encoding::ScaledI16.join(simd, low, high));
+                simd.store(&mut weights[at..], pairs::join(simd, low, high));
             }
         }
         Self { peak, total }

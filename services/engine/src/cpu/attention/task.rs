@@ -2,14 +2,14 @@
 //!
 //! Its rows are ordered by token, then by head. It reads each stretch of the context once.
 
-use std::{array, f32::consts::LOG2_E, ops::Range};
+use std::{array, f32::consts::LOG2_E, mem, ops::Range};
 
 use hearth_kvstore::BLOCK_TOKENS;
 
 use super::{
     heads::Heads,
     operands::{Keys, Pages, Values},
-    softmax::{STRETCH_BLOCKS, STRETCH_TOKENS, Softmax},
+    softmax::{self, STRETCH_BLOCKS, STRETCH_TOKENS, Scores, Softmax},
     totals::Sink,
 };
 use crate::{
@@ -61,47 +61,42 @@ impl Task<'_> {
         let (scores, sums) =
             bytemuck::cast_slice_mut(&mut buffer).split_at_mut(rows * STRETCH_TOKENS);
         let mut weights = vec![EMPTY_SLICE; rows.div_ceil(TILE_ROWS) * STRETCH_BLOCKS];
-        let mut softmaxes = Vec::with_capacity(rows);
+        let (mut peaks, mut softmaxes) = (vec![0.0; rows], vec![Softmax::new(simd); rows]);
+        let mut next = self.pages(stretches.start);
         for stretch in stretches {
-            let (pages, count) = self.pages(stretch);
-            let (next, next_count) = self.pages(stretch + 1);
-
-            let columns = (count * BLOCK_TOKENS).next_multiple_of(S::TILE_COLUMNS);
+            let pages = mem::replace(&mut next, self.pages(stretch + 1));
             let scoring = Product {
                 left: &encoded,
                 rows,
                 lines: layout.head_lines(),
-                columns,
+                columns: STRETCH_TOKENS,
                 output: scores,
-                upcoming: &next.map(|page| page.keys)[..next_count],
+                upcoming: &next.map(|page| page.keys),
             };
             scoring.multiply(simd, Keys(&pages));
 
-            for (row, (query, scores)) in queries.iter().zip(scores.chunks_mut(columns)).enumerate()
-            {
+            // Two loops, because in one each row would wait for its own peak.
+            let scores: &mut [Scores] = bytemuck::cast_slice_mut(scores);
+            for ((query, scores), peak) in queries.iter().zip(&mut *scores).zip(&mut peaks) {
                 let visible = query.visible.saturating_sub(stretch * STRETCH_TOKENS);
-                let weights = row_of(&mut weights, count, row);
-                softmaxes.push(Softmax::of_stretch(
-                    simd,
-                    &pages[..count],
-                    query.scale,
-                    visible,
-                    scores,
-                    weights,
-                ));
+                *peak = softmax::score(simd, &pages, query.scale, visible, scores);
+            }
+            for (row, softmax) in softmaxes.iter_mut().enumerate() {
+                let weights = row_of(&mut weights, STRETCH_BLOCKS, row);
+                *softmax = Softmax::of_stretch(simd, &pages, &scores[row], peaks[row], weights);
             }
 
             let weighing = Product {
                 left: &weights,
                 rows,
-                lines: count,
+                lines: STRETCH_BLOCKS,
                 columns: layout.width,
                 output: sums,
-                upcoming: &next.map(|page| page.values)[..next_count],
+                upcoming: &next.map(|page| page.values),
             };
             weighing.multiply(simd, Values { pages: &pages, width: layout.width });
-            for (row, (softmax, sums)) in
-                softmaxes.drain(..).zip(sums.chunks(layout.width)).enumerate()
+            for (row, (&softmax, sums)) in
+                softmaxes.iter().zip(sums.chunks(layout.width)).enumerate()
             {
                 sink.add(simd, row, softmax, sums);
             }
@@ -126,15 +121,13 @@ impl Task<'_> {
         (queries, encoded)
     }
 
-    /// A stretch's pages, and how many of them exist. The last one stands in for the others, since
-    /// a wide tile may reach past it.
+    /// A stretch's pages. The last one of the context stands in for those after it.
     #[inline(always)]
-    fn pages(&self, stretch: usize) -> (Pages<'_>, usize) {
+    fn pages(&self, stretch: usize) -> Pages<'_> {
         let (first, blocks) = (stretch * STRETCH_BLOCKS, self.positions.end.div_ceil(BLOCK_TOKENS));
-        let pages = array::from_fn(|index| {
+        array::from_fn(|index| {
             let block = self.span.block((first + index).min(blocks - 1));
             self.heads.layout.page(block, self.heads.layer, self.kv_head)
-        });
-        (pages, blocks.saturating_sub(first).min(STRETCH_BLOCKS))
+        })
     }
 }

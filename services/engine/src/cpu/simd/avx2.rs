@@ -1,13 +1,12 @@
 //! AVX2 with FMA: sixteen registers of eight lanes.
 //!
-//! It has no `bf16` arithmetic, but `vpmaddwd` does twice the multiplications of an `f32` FMA, so
-//! weights are 16-bit integers here.
+//! `vpmaddwd` does twice the multiplications of an `f32` FMA. Each needs an addition too, so the
+//! adders have nothing to spare.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics};
-use crate::cpu::pairs::Encoding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx2(());
@@ -21,7 +20,6 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
-    const WEIGHTS: Encoding = Encoding::ScaledI16;
 
     type Floats = __m256;
     type Ints = __m256i;
@@ -58,12 +56,12 @@ impl Simd for Avx2 {
 
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         fn add_ints(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn sub_ints(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn shift_left(a: __m256i, bits: i32) -> __m256i =
             _mm256_sllv_epi32(a, _mm256_set1_epi32(bits));
-        fn shift_right(a: __m256i, bits: i32) -> __m256i =
-            _mm256_srlv_epi32(a, _mm256_set1_epi32(bits));
         fn to_floats(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn add_i16(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
         fn dot_i16(sum: __m256i, a: __m256i, b: __m256i) -> __m256i =
             _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
     }

@@ -14,22 +14,25 @@ use std::fmt;
 
 use bytemuck::Pod;
 
-use super::pairs::Encoding;
-
 /// One instruction set's vectors of 32-bit lanes.
 pub trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// How many vectors wide a tile of sums can be and still stay in registers.
     const TILE_VECTORS: usize;
     const TILE_COLUMNS: usize = Self::LANES * Self::TILE_VECTORS;
-    /// The form of weights that this instruction set multiplies fastest.
-    const WEIGHTS: Encoding;
 
     type Floats: Pod + Send + Sync;
     type Ints: Pod;
 
     /// Runs `kernel`, an `#[inline(always)]` closure, with this instruction set enabled.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Whether the CPU adds vectors of integers in units that do not multiply them, so that
+    /// [`folding`](super::folding) pays.
+    #[inline(always)]
+    fn has_spare_adders(self) -> bool {
+        false
+    }
 
     fn splat(self, value: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -44,25 +47,15 @@ pub trait Simd: Copy + Send + Sync {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, a: Self::Ints, bits: i32) -> Self::Ints;
-    /// Shifts zeros in.
-    fn shift_right(self, a: Self::Ints, bits: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
 
+    /// Adds each of a lane's two `i16` apart.
+    fn add_i16(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Adds to each lane of `sum` the products of that lane's two `i16` in `a` and in `b`.
     fn dot_i16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-
-    /// Adds to each lane of `sum` the products of that lane's two `bf16` in `a` and in `b`.
-    #[inline(always)]
-    fn dot_bf16(self, sum: Self::Floats, a: Self::Ints, b: Self::Ints) -> Self::Floats {
-        let upper_half = self.splat_int(!0xffff);
-        let a_high = self.floats_from_bits(self.and(a, upper_half));
-        let b_high = self.floats_from_bits(self.and(b, upper_half));
-        let a_low = self.floats_from_bits(self.shift_left(a, 16));
-        let b_low = self.floats_from_bits(self.shift_left(b, 16));
-        self.mul_add(a_low, b_low, self.mul_add(a_high, b_high, sum))
-    }
 
     #[inline(always)]
     fn bits(self, a: Self::Floats) -> Self::Ints {
@@ -78,6 +71,12 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn buffer(self, count: usize) -> Vec<Self::Floats> {
         vec![self.splat(0.0); count.div_ceil(Self::LANES)]
+    }
+
+    /// Reads the first lanes of `from`.
+    #[inline(always)]
+    fn load_ints(self, from: &[i32]) -> Self::Ints {
+        self.bits(self.load(bytemuck::cast_slice(from)))
     }
 
     /// Reads the first lanes of `from`.
@@ -104,10 +103,10 @@ pub(super) enum Variant {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
-    Portable(portable::Portable<4, false>),
-    /// AVX-512's shapes and number formats in plain Rust, so that any machine tests them.
+    Portable(portable::Portable<4>),
+    /// AVX-512's shapes and folding in plain Rust, so that any machine tests them.
     #[cfg(test)]
-    Wide(portable::Portable<16, true>),
+    Wide(portable::Portable<16>),
 }
 
 /// Evaluates `$body` with `$simd` bound to the [`Simd`] value of an [`InstructionSet`].
@@ -151,7 +150,7 @@ impl fmt::Display for InstructionSet {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Variant::Avx512(_) => "avx512-bf16",
+            Variant::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Variant::Avx2(_) => "avx2",
             Variant::Portable(_) => "portable",

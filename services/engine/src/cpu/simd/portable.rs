@@ -6,11 +6,10 @@ use bytemuck::cast;
 use wide::i16x8;
 
 use super::Simd;
-use crate::cpu::pairs::Encoding;
 
-/// Vectors of `N` lanes. `BF16` chooses the form of the weights.
+/// Vectors of `N` lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Portable<const N: usize, const BF16: bool>;
+pub struct Portable<const N: usize>;
 
 /// Implements [`Simd`] methods as one scalar expression each, applied to every lane.
 macro_rules! lanewise {
@@ -25,10 +24,9 @@ macro_rules! lanewise {
     )*};
 }
 
-impl<const N: usize, const BF16: bool> Simd for Portable<N, BF16> {
+impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     const TILE_VECTORS: usize = if N < 16 { 2 } else { 4 };
-    const WEIGHTS: Encoding = if BF16 { Encoding::Bf16 } else { Encoding::ScaledI16 };
 
     type Floats = [f32; N];
     type Ints = [i32; N];
@@ -36,6 +34,11 @@ impl<const N: usize, const BF16: bool> Simd for Portable<N, BF16> {
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
+    }
+
+    #[inline(always)]
+    fn has_spare_adders(self) -> bool {
+        N == 16
     }
 
     lanewise! {
@@ -48,6 +51,8 @@ impl<const N: usize, const BF16: bool> Simd for Portable<N, BF16> {
         fn mul_add(a: f32, b: f32, c: f32) -> f32 = a * b + c;
 
         fn add_ints(a: i32, b: i32) -> i32 = a.wrapping_add(b);
+        fn sub_ints(a: i32, b: i32) -> i32 = a.wrapping_sub(b);
+        fn add_i16(a: i32, b: i32) -> i32 = a.wrapping_add(b) & 0xffff | (a & !0xffff).wrapping_add(b & !0xffff);
         fn and(a: i32, b: i32) -> i32 = a & b;
         fn to_floats(a: i32) -> f32 = a as f32;
     }
@@ -86,10 +91,5 @@ impl<const N: usize, const BF16: bool> Simd for Portable<N, BF16> {
     #[inline(always)]
     fn shift_left(self, a: [i32; N], bits: i32) -> [i32; N] {
         array::from_fn(|lane| a[lane] << bits)
-    }
-
-    #[inline(always)]
-    fn shift_right(self, a: [i32; N], bits: i32) -> [i32; N] {
-        array::from_fn(|lane| (a[lane].cast_unsigned() >> bits).cast_signed())
     }
 }
