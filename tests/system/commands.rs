@@ -65,7 +65,8 @@ async fn bench_replay_reports_the_servers_own_counts() {
     fs::write(&path, format!("{}\n{}\n", transcript("Fix the build."), transcript("Add a test.")))
         .unwrap();
 
-    let server = site.up(&[]).await;
+    // The replay must work whatever the server calls its model.
+    let server = site.up(&["--served-name", "any-name"]).await;
     let url = format!("http://{}", server.http);
     let mut replay = vec!["bench", "replay", path.to_str().unwrap(), "--url", &url];
     replay.extend(["--sessions", "2", "--turns", "2", "--concurrency", "2", "--max-tokens", "2"]);

@@ -19,7 +19,7 @@ const QUOTED_CHARS: usize = 300;
 pub struct Client {
     http: reqwest::Client,
     url: Url,
-    model: String,
+    model: Option<String>,
     api_key: Option<String>,
     max_tokens: u32,
 }
@@ -44,7 +44,7 @@ pub fn completions_url(mut url: Url) -> anyhow::Result<Url> {
 impl Client {
     pub fn new(
         url: Url,
-        model: String,
+        model: Option<String>,
         api_key: Option<String>,
         max_tokens: u32,
     ) -> anyhow::Result<Self> {
@@ -55,14 +55,17 @@ impl Client {
     }
 
     pub async fn measure(&self, messages: &[Message]) -> anyhow::Result<Measurement> {
-        let mut request = self.http.post(self.url.clone()).json(&json!({
-            "model": self.model,
+        let mut body = json!({
             "messages": messages,
             "max_tokens": self.max_tokens,
             "temperature": 0,
             "stream": true,
             "stream_options": { "include_usage": true },
-        }));
+        });
+        if let Some(model) = &self.model {
+            body["model"] = json!(model);
+        }
+        let mut request = self.http.post(self.url.clone()).json(&body);
         if let Some(key) = &self.api_key {
             request = request.bearer_auth(key);
         }

@@ -26,9 +26,9 @@ pub struct Args {
     /// The server
     #[arg(long, default_value = "http://127.0.0.1:8080")]
     url: reqwest::Url,
-    /// The name that the server knows its model by
-    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    model: String,
+    /// The name that the server knows its model by [default: the request names none]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
     /// Sent as a bearer token
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
