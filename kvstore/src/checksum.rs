@@ -20,11 +20,6 @@ impl Checksum {
         Self(bytes_hash ^ XxHash3_64::oneshot(id.as_bytes()))
     }
 
-    /// Reverses [`bind`](Self::bind).
-    pub fn unbind(self, id: &BlockId) -> u64 {
-        Self::bind(id, self.0).0
-    }
-
     /// The form that is stored and sent.
     pub const fn to_bits(self) -> u64 {
         self.0

@@ -18,7 +18,7 @@ pub struct PoolConfig {
     pub block_bytes: Option<usize>,
     /// Bounds all KV in host memory: cached, in use, or on its way to or from the disk.
     pub dram_bytes: u64,
-    /// Without it, the cache ends with the process.
+    /// The disk tier. Without one, the cache ends with the process.
     pub nvme: Option<NvmeConfig>,
     /// Backs the memory with a file that other processes can be given to read.
     pub shareable: bool,

@@ -9,9 +9,9 @@ use crate::{TenantId, TierUsage};
 pub struct TierReport {
     /// Its size and use.
     pub usage: TierUsage,
-    /// Those that have blocks there, in no order.
+    /// What each tenant with blocks in the tier holds, in no order.
     pub tenants: Vec<(TenantId, Holding)>,
-    /// For every reason.
+    /// The blocks that have left the tier, with a row for every reason.
     pub evictions: Vec<(Departure, Evictions)>,
 }
 
@@ -27,14 +27,14 @@ impl TierReport {
 pub struct Holding {
     /// Its published blocks.
     pub used_bytes: u64,
-    /// Those that a lease covers. A block counts once, however many do.
+    /// The bytes under a lease. A block counts once, however many leases cover it.
     pub leased_bytes: u64,
 }
 
 /// Why a block left a tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Departure {
-    /// To make room.
+    /// The tier needed room.
     Evicted,
     /// To make room, before it had been copied to the tier below.
     Unsaved,
@@ -49,7 +49,7 @@ pub enum Departure {
 }
 
 impl Departure {
-    /// In the order of their declaration.
+    /// Every reason, in the order of their declaration.
     pub const ALL: [Self; 6] =
         [Self::Evicted, Self::Unsaved, Self::Superseded, Self::Quota, Self::Purged, Self::Damaged];
 
@@ -73,9 +73,10 @@ pub struct Evictions {
     pub blocks: u64,
     /// The room that they took.
     pub bytes: u64,
-    /// Those that entered the tier again while it remembered them.
+    /// How many of the blocks entered the tier again while it remembered them.
     pub wanted_again: u64,
-    /// By the time since their last use. Range `n` ends at 2^n seconds, and the last one never.
+    /// The blocks, counted by the time since their last use. Range `n` ends at 2^n seconds, and the
+    /// last range has no end.
     pub by_age: [u64; Self::AGE_RANGES],
     /// The sum of those times.
     pub age_seconds: f64,

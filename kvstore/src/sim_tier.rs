@@ -75,17 +75,17 @@ impl SimTier {
         self.change_pins(chain, -1);
     }
 
-    /// As [`Hint::Begin`].
+    /// Gives the tier a [`Hint::Begin`].
     pub fn begin_turn(&mut self, id: TurnId, chain: &[BlockId], turn: Turn, now: Duration) {
         self.hint(Hint::Begin(id, chain, turn), now);
     }
 
-    /// As [`Hint::End`].
+    /// Gives the tier a [`Hint::End`].
     pub fn end_turn(&mut self, id: TurnId, chain: &[BlockId], stop: Stop, now: Duration) {
         self.hint(Hint::End(id, chain, stop), now);
     }
 
-    /// As [`Pool::hint`](crate::Pool::hint).
+    /// Takes a hint, as [`Pool::hint`](crate::Pool::hint) does.
     pub fn hint(&mut self, hint: Hint, now: Duration) {
         if self.eviction != Eviction::Lru {
             self.tree.hint(hint, now);

@@ -30,7 +30,7 @@ impl fmt::Display for Tier {
 pub struct TierUsage {
     /// The tier that is described.
     pub tier: Tier,
-    /// As configured.
+    /// The tier's configured size.
     pub capacity_bytes: u64,
     /// Cached, pinned or being written.
     pub used_bytes: u64,

@@ -32,7 +32,7 @@ impl From<&v1::BeginTurnRequest> for Turn {
 }
 
 impl v1::AdoptTurnRequest {
-    /// For a chain that has been given away.
+    /// Describes the turn behind a chain that has been given to another pool.
     pub fn new(id: TurnId, chain: &[BlockId], waiting: Waiting) -> Self {
         let Turn { session, subagent, follows_tool, expected_gap } = waiting.turn;
         let expected_gap_seconds = expected_gap.map(|gap| gap.as_secs_f32());

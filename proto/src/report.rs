@@ -8,7 +8,7 @@ use crate::v1;
 
 /// A row of a report. Rows with the same key add up.
 pub trait Row {
-    /// Also orders the rows.
+    /// What identifies a row. Rows are sorted by it too.
     type Key: Ord;
 
     /// What the row is about.

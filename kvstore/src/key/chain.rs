@@ -39,7 +39,7 @@ impl Scope {
             == (&other.tenant, other.purge_epoch, other.global_blocks, &other.edits)
     }
 
-    /// Of its private blocks.
+    /// The owner of the private blocks that are written in this scope.
     pub fn owner(&self) -> Owner {
         Owner { tenant: TenantId::of(&self.tenant), writer: self.writer }
     }

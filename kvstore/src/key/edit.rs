@@ -22,7 +22,8 @@ pub struct Stretch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Splice {
     source: Arc<[BlockId]>,
-    /// At least one. They lie in `source`, are in the new chain's order, and do not overlap there.
+    /// There is at least one. They lie in `source`, are in the new chain's order, and do not
+    /// overlap there.
     stretches: Vec<Stretch>,
 }
 
@@ -31,7 +32,7 @@ pub struct Splice {
 pub struct Edit {
     /// How many leading blocks it leaves alone.
     pub depth: u64,
-    /// Of the source and the stretches.
+    /// A digest of the source chain and of the stretches that are kept.
     pub digest: [u8; 32],
 }
 
@@ -59,7 +60,7 @@ impl Splice {
         &self.source
     }
 
-    /// In the new chain's order.
+    /// The stretches that are kept, in the new chain's order.
     pub fn stretches(&self) -> &[Stretch] {
         &self.stretches
     }

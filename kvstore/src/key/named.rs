@@ -15,7 +15,7 @@ pub struct Namespace([u8; 32], TenantId);
 pub struct Part {
     /// For models whose layers differ, such as those with sliding windows.
     pub layer_group: u16,
-    /// For models that are split over several devices.
+    /// Which device's share it is, for a model that is split over several.
     pub shard: u16,
 }
 

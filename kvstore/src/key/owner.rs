@@ -11,12 +11,12 @@ use twox_hash::XxHash3_64;
 pub struct TenantId(pub u64);
 
 impl TenantId {
-    /// Of blocks that were stored before keys had owners.
+    /// The tenant of blocks that were stored before keys had owners.
     pub const UNKNOWN: Self = Self(0);
-    /// Of the global blocks that all tenants read.
+    /// The tenant of the global blocks, which all tenants read.
     pub const SHARED: Self = Self(1);
 
-    /// The same in every process.
+    /// The id of the tenant called `name`. Every process derives the same one.
     pub fn of(name: &str) -> Self {
         Self(XxHash3_64::oneshot(name.as_bytes()).max(2))
     }
@@ -35,7 +35,7 @@ impl fmt::Display for TenantId {
 /// The turn that first computed a block. The default stands for a client with no gateway.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Writer {
-    /// From [`digest`](Self::digest).
+    /// The [`digest`](Self::digest) of the session's name.
     pub session: u64,
     /// That of the latest purge of its session or tenant, as far as its gateway knew.
     pub purge_stamp: u64,
@@ -74,7 +74,8 @@ impl Purged {
         *latest = stamp.max(*latest);
     }
 
-    /// Of the latest purge that covers the session, or with `None` the tenant. 0 if none does.
+    /// The stamp of the latest purge that covers `session`, or the tenant if that is `None`. It is
+    /// 0 if there has been no such purge.
     pub fn stamp(&self, tenant: TenantId, session: Option<u64>) -> u64 {
         let of = |session| self.0.get(&(tenant, session)).copied().unwrap_or(0);
         of(None).max(of(session))

@@ -49,7 +49,7 @@ pub(crate) enum Outcome {
     Written {
         covers: Option<BlockId>,
     },
-    /// Not written, as a longer sibling is there.
+    /// The block was not written, because a longer sibling is on disk.
     Covered,
     Failed,
 }

@@ -79,7 +79,7 @@ impl Footprint for Stored {
 /// One drive's part of the tier.
 #[derive(Default)]
 struct Share {
-    /// As much as the file covers.
+    /// The space that the drive's file covers so far.
     space: Space,
     /// Bounded by the number of blocks: no record is added without clearing these.
     removals: Vec<Removal>,

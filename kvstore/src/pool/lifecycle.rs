@@ -29,7 +29,7 @@ macro_rules! with_tier {
     };
 }
 
-/// The same, with the tier's tree.
+/// As `with_tier`, but the body gets the tier's tree.
 macro_rules! with_tree {
     ($pool:expr, $tier:expr, |$tree:ident| $body:expr) => {
         with_tier!($pool, $tier, |blocks| {

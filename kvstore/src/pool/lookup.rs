@@ -29,7 +29,7 @@ pub struct Hit {
     pub block: Pinned,
     /// How many of its leading tokens match.
     pub tokens: usize,
-    /// Where it was found.
+    /// The tier in which the block was found.
     pub tier: Tier,
 }
 

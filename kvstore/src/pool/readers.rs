@@ -32,7 +32,7 @@ pub(super) struct Claim {
     pub room: Room,
 }
 
-/// With its record, if it came back intact.
+/// A finished read. It has the block's record if the block came back intact.
 pub(super) type Loaded = (Claim, Option<Record>);
 
 /// Reads that are waited for together.

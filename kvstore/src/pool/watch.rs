@@ -23,14 +23,14 @@ const SLICE_BLOCKS: usize = 4096;
 pub struct Changes {
     /// Forget everything first: `events` is a snapshot.
     pub reset: bool,
-    /// In order within each tier.
+    /// The changes, in order within each tier.
     pub events: Vec<BlockEvent>,
 }
 
 /// A reader of the pool's block events.
 pub struct Watch {
     shared: Arc<Shared>,
-    /// One for each tier, from the first drain on.
+    /// How far each tier has been read. It is `None` until the first drain.
     cursors: Option<Vec<Cursor>>,
     hbm: Follower,
 }

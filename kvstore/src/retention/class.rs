@@ -34,9 +34,9 @@ pub(super) struct Class {
     pub phase: Phase,
     pub turn: Turn,
     pub history: History,
-    /// In its prompt.
+    /// The length of the turn's prompt.
     pub blocks: usize,
-    /// Those of them that no earlier turn is known to have had.
+    /// How many of the prompt's blocks no earlier turn is known to have had.
     pub new_blocks: usize,
     /// How long it ran.
     pub run_seconds: f32,

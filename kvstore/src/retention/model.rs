@@ -47,7 +47,7 @@ struct Tally {
 }
 
 pub(super) struct Model {
-    /// By feature, level and stage.
+    /// The evidence so far, indexed by feature, level and stage.
     tallies: Vec<[[Tally; STAGES]; LEVELS]>,
 }
 

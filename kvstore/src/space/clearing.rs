@@ -22,7 +22,7 @@ pub(crate) struct Window {
     pub(super) first: Handle,
 }
 
-/// Of the dearest block in a window: its standing, then its worth.
+/// What clearing a window costs: the standing, and then the worth, of its most valuable block.
 type Cost = (Standing, u64);
 
 /// A window that evicts no standing above `limit`, and the victim that it was found by. On a grid,

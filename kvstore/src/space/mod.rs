@@ -37,7 +37,7 @@ enum Content {
     Free,
     /// Being filled, and not a block yet.
     Reserved,
-    /// By its handle in the tier's tree.
+    /// A block, named by its handle in the tier's tree.
     Block(Handle),
 }
 
@@ -54,7 +54,7 @@ struct Span {
 pub(crate) struct Space {
     spans: Slab<Span>,
     last: Option<Handle>,
-    /// By length, then start.
+    /// The free spans, ordered by length and then by start.
     free: BTreeSet<(Pages, Pages, Handle)>,
     used: Pages,
 }
@@ -128,7 +128,7 @@ impl Space {
         }
     }
 
-    /// From `first` on, in address order.
+    /// The spans from `first` on, in address order.
     fn spans_from(&self, first: Handle) -> impl Iterator<Item = &Span> {
         let handles = iter::successors(Some(first), |&handle| self.spans[handle].after);
         handles.map(|handle| &self.spans[handle])

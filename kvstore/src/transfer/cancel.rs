@@ -21,17 +21,17 @@ pub struct Cancel {
 }
 
 impl Cancel {
-    /// One that waits for [`cancel`](Self::cancel).
+    /// A signal that fires only when [`cancel`](Self::cancel) is called.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// One that also cancels itself after `patience`.
+    /// A signal that also fires by itself after `patience`.
     pub fn after(patience: Duration) -> Self {
         Self { deadline: Instant::now().checked_add(patience), ..Self::default() }
     }
 
-    /// One that lets a call take this many steps.
+    /// A signal that fires once a call has taken this many steps.
     #[cfg(test)]
     pub(super) fn after_steps(steps: isize) -> Self {
         Self { steps_left: Some(Arc::new(steps.into())), ..Self::default() }

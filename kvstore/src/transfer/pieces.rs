@@ -34,14 +34,14 @@ impl<Slice: AsRef<[u8]>> Pieces<Slice> {
 }
 
 impl<'a> Source<'a> {
-    /// In order, and cut to at most `step_bytes` each.
+    /// The block's pieces in order, cut to at most `step_bytes` each.
     pub(super) fn steps(&self, step_bytes: usize) -> impl Iterator<Item = &'a [u8]> {
         self.slices.iter().flat_map(move |slice| slice.chunks(step_bytes))
     }
 }
 
 impl Sink<'_> {
-    /// In order, and cut to at most `step_bytes` each.
+    /// The buffer's pieces in order, cut to at most `step_bytes` each.
     pub(super) fn steps(&mut self, step_bytes: usize) -> impl Iterator<Item = &mut [u8]> {
         self.slices.iter_mut().flat_map(move |slice| slice.chunks_mut(step_bytes))
     }

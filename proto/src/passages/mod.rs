@@ -61,7 +61,7 @@ struct Passage {
 /// A prompt that has its start again.
 #[derive(Debug, PartialEq)]
 pub struct Restored {
-    /// Of all its blocks.
+    /// The ids of all the prompt's blocks.
     pub ids: Vec<BlockId>,
     /// How many of them were left out.
     pub skipped: usize,

@@ -47,7 +47,7 @@ fn read_from(usage: &PromptUsage, tier: Tier) -> u32 {
     served.map_or(0, |served| served.tokens)
 }
 
-/// With the cache, and without.
+/// What the prompts cost with the cache, and what they would cost without it.
 fn costs(report: &ExplainResponse) -> (f64, u64) {
     let cost = report.turns.iter().map(|turn| turn.cost).sum();
     (cost, turns(report).map(|(_, _, usage)| u64::from(usage.prompt_tokens)).sum())

@@ -2,6 +2,7 @@
 
 mod etcd;
 mod membership;
+mod metrics;
 mod peers;
 mod purges;
 mod reload;
@@ -14,6 +15,7 @@ mod tls;
 
 pub use etcd::{BadEndpoint, Enrolment, Etcd, Registration, Replica, Replicas};
 pub use membership::{ClusterView, Member, Membership, Role, ServedModel};
+pub use metrics::AddMetric;
 pub use peers::{PeerChannel, Peers};
 pub use purges::{Purge, Purges};
 pub use reload::Reloader;

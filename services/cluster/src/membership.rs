@@ -78,7 +78,7 @@ pub type Membership = watch::Receiver<Vec<Member>>;
 /// What one process knows of its cluster.
 #[derive(Clone, Debug)]
 pub struct ClusterView {
-    /// In order of address.
+    /// The workers, in the order of their addresses.
     pub workers: Membership,
     /// The `host:port` of each scheduler that takes calls.
     pub schedulers: watch::Receiver<Vec<String>>,

@@ -82,7 +82,7 @@ impl Purges {
         self.log.borrow().all()
     }
 
-    /// The same, as pools take it.
+    /// The same purges, in the form that a pool takes.
     pub fn purged(&self) -> Arc<Purged> {
         Arc::clone(&self.log.borrow().purged)
     }

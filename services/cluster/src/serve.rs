@@ -28,7 +28,7 @@ const MAX_CALLS_PER_CONNECTION: u32 = 8192;
 pub struct Listener {
     /// The bound socket.
     pub tcp: TcpListener,
-    /// With it, the port speaks nothing but TLS.
+    /// If this is set, the port speaks nothing but TLS.
     pub tls: Option<Tls>,
 }
 

@@ -10,7 +10,7 @@ use std::{ptr, slice, sync::Arc};
 use hearth_kvstore::transfer::{Sink, Source};
 use pyo3::{buffer::PyUntypedBuffer, exceptions::PyValueError, prelude::*};
 
-/// Some bytes in a row. Never empty.
+/// A contiguous run of bytes. It is never empty.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span {
     pub address: usize,

@@ -22,7 +22,7 @@ create_exception!(hearthkv, Refused, PoolError, "Calls will fail until a setting
 #[pyclass(frozen, module = "hearthkv")]
 pub struct Client {
     client: transfer::Client,
-    /// Of the pool's transfer port.
+    /// The address of the pool's transfer port.
     #[pyo3(get)]
     address: String,
 }

@@ -16,7 +16,7 @@ const MOST_PIECES: usize = 1 << 16;
 
 /// One piece of every page.
 struct Piece {
-    /// In page 0.
+    /// Where the piece lies in page 0.
     first: Span,
     page_stride: usize,
 }

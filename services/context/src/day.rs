@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 /// A date in the gateway's time zone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Day {
-    /// As in 2027.
+    /// The full year, such as 2027.
     pub year: i16,
-    /// From 1 to 12.
+    /// The month, from 1 to 12.
     pub month: i8,
-    /// From 1 to 31.
+    /// The day of the month, from 1 to 31.
     pub day: i8,
 }
 

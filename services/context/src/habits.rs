@@ -38,7 +38,7 @@ pub(crate) struct Habits {
     pub takes_repeats: bool,
     /// It writes the thinking of the latest reply, at least.
     pub shows_thinking: bool,
-    /// With the thinking switch unset, off and on.
+    /// The frame of a reply when the thinking switch is unset, off and on.
     frames: [Option<Frame>; 3],
 }
 

@@ -87,20 +87,9 @@ impl Prompt {
     pub fn end_of(&self, place: Place) -> Option<usize> {
         self.spans.iter().rfind(|span| span.place == place).map(|span| span.end)
     }
-
-    /// The part that holds the token at `offset`.
-    pub fn place_at(&self, offset: usize) -> Option<Place> {
-        let index = self.spans.partition_point(|span| span.end <= offset);
-        self.spans.get(index).map(|span| span.place)
-    }
 }
 
 impl Seam {
-    /// How many messages the prompt holds.
-    pub fn message_count(&self) -> usize {
-        self.message_count
-    }
-
     /// What the prompt was rendered with, the day filled in.
     pub fn latches(&self) -> Latches {
         self.latches

@@ -44,7 +44,7 @@ pub enum Lane {
 
 #[derive(Default)]
 pub struct Admission {
-    /// One for each [`Lane`], in order of arrival.
+    /// A queue for each [`Lane`], in order of arrival.
     lanes: [VecDeque<(Instant, Sequence)>; 4],
 }
 

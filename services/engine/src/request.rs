@@ -13,11 +13,12 @@ use crate::{
 /// One generation.
 #[derive(Clone)]
 pub struct Request {
-    /// At least one token.
+    /// The prompt, which has at least one token.
     pub prompt: Vec<Token>,
     /// Whose blocks it reads and writes.
     pub scope: Scope,
-    /// Of the prompt's leading whole blocks, which are trusted. If there are none, the engine derives them.
+    /// The ids of the prompt's leading whole blocks, which are trusted. If there are none, the
+    /// engine derives them.
     pub ids: Arc<[BlockId]>,
     /// KV to take from another chain. Its record must be the last of the scope's edits.
     pub splice: Option<Splice>,
@@ -35,6 +36,25 @@ pub struct Request {
     pub generated_tokens: usize,
     /// The grammar of the reply, standing after those tokens.
     pub grammar: Option<Matcher>,
+}
+
+impl Request {
+    /// A new session's request for a greedy reply, with no stop tokens and no grammar.
+    pub fn new(prompt: Vec<Token>, scope: Scope, max_tokens: usize) -> Self {
+        Self {
+            prompt,
+            scope,
+            ids: Arc::default(),
+            splice: None,
+            sampling: Sampling::GREEDY,
+            max_tokens,
+            stop_tokens: Vec::new(),
+            continuing: false,
+            idle: false,
+            generated_tokens: 0,
+            grammar: None,
+        }
+    }
 }
 
 /// The part of a request that one engine runs.
@@ -77,16 +97,16 @@ pub struct Usage {
     pub prompt_tokens: usize,
     /// The tokens that were not computed, by the tier that held them.
     pub cached_tokens: BTreeMap<Tier, usize>,
-    /// Those of them that its splice supplied.
+    /// How many of the cached tokens the request's splice supplied.
     pub carried_tokens: usize,
 }
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// On a stop token.
+    /// The model wrote a stop token.
     Stop,
-    /// On `max_tokens`, the window or the pool's size.
+    /// The reply reached `max_tokens`, the window or the pool's size.
     Length,
 }
 

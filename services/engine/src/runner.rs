@@ -32,12 +32,12 @@ pub struct Spec {
 pub struct Draw<'a> {
     pub sampling: Sampling,
     pub prompt: &'a [Token],
-    /// So far, on any worker.
+    /// The reply so far, whichever workers wrote it.
     pub reply: &'a [Token],
     pub stop_tokens: &'a [Token],
     /// Every runner must keep to it.
     pub guide: Option<&'a Guide>,
-    /// The same from step to step while the sequence keeps the same blocks.
+    /// Identifies the sequence from step to step, for as long as it keeps the same blocks.
     pub serial: u64,
 }
 

@@ -74,7 +74,7 @@ impl Refusals {
         *self.0.lock().entry(tenant.0.clone()).or_default() += 1;
     }
 
-    /// In Prometheus's text format. A name has no control characters to escape.
+    /// The counts in Prometheus's text format. A tenant's name has no control characters to escape.
     pub fn metrics(&self) -> String {
         const NAME: &str = "hearth_rate_limited_requests_total";
         let mut text = format!(

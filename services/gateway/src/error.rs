@@ -9,7 +9,7 @@ use crate::store::StoreError;
 
 /// In a refusal for load, from a peer and to a client: how long to wait, in milliseconds.
 pub const RETRY_AFTER_MS: &str = "retry-after-ms";
-/// The same, as gRPC's own retry policies read it.
+/// The same wait, under the name that gRPC's own retry policies read.
 const RETRY_PUSHBACK_MS: &str = "grpc-retry-pushback-ms";
 /// A message may quote a client's names, and travels in a header, whose size clients limit.
 const MAX_STATUS_BYTES: usize = 2048;

@@ -176,7 +176,8 @@ impl Gateway {
         Port { gateway: self.clone(), homes: None, retirement: None, is_internal: false }.routes()
     }
 
-    /// The same for one of several, and then the routes that only those others may reach.
+    /// The gRPC routes of one of several gateways: first those for clients, then those that only
+    /// the other gateways may reach.
     pub fn replica_routes(
         &self,
         replicas: Replicas,
@@ -204,7 +205,8 @@ impl Gateway {
         http::router(self.clone(), true)
     }
 
-    /// The same without the metrics, and then a router with only health checks and metrics.
+    /// Two routers: one for clients, which has no metrics, and one with only health checks and
+    /// metrics.
     pub fn split_http_routers(&self) -> [axum::Router; 2] {
         [http::router(self.clone(), false), http::status_router(self.clone())]
     }

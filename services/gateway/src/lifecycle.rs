@@ -57,7 +57,7 @@ impl Facts {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ending {
     pub stop: v1::TurnStop,
-    /// With the time at which they start.
+    /// The turn's leases, and the time at which they start.
     pub leases: Option<(Leases, Instant)>,
 }
 

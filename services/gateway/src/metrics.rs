@@ -3,6 +3,7 @@
 
 use std::{fmt, time::Instant};
 
+use hearth_cluster::AddMetric;
 use hearth_proto::v1;
 use prometheus_client::{
     encoding::prometheus_text,
@@ -46,92 +47,53 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut metrics = Self {
-            registry: Registry::with_prefix("hearth"),
-            by_tenant: Registry::with_prefix("hearth_tenant"),
-            tenant_prompt_tokens: Family::default(),
-            tenant_cached_tokens: Family::default(),
-            running_turns: Gauge::default(),
-            // From 1 ms to 4 s.
-            inter_token_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 13)),
-            turns: Family::default(),
-            prompt_tokens: Counter::default(),
-            cached_tokens: Family::default(),
-            written_tokens: Family::default(),
-            breaks: Family::default(),
-            missed_tokens: Family::default(),
-            memory_bytes: Gauge::default(),
-            output_tokens: Counter::default(),
-            // From 5 ms to 82 s.
-            ttft_seconds: Histogram::new(exponential_buckets(0.005, 2.0, 15)),
-            placements: Family::default(),
-            failovers: Counter::default(),
-            compactions: Family::default(),
-            compaction_tokens: Family::default(),
+        let mut registry = Registry::with_prefix("hearth");
+        let mut by_tenant = Registry::with_prefix("hearth_tenant");
+        let metrics = Self {
+            turns: registry.add_new("turns", "Turns, by how they ended"),
+            prompt_tokens: registry.add_new("prompt_tokens", "Prompt tokens, cached or not"),
+            cached_tokens: registry.add_new(
+                "cached_tokens",
+                "Prompt tokens that were not computed, by the tier that held them",
+            ),
+            written_tokens: registry
+                .add_new("cache_written_tokens", "Computed prompt tokens that were leased, by TTL"),
+            breaks: registry.add_new("cache_breaks", "Cache breaks, by cause"),
+            missed_tokens: registry.add_new(
+                "cache_missed_tokens",
+                "Tokens that cache breaks had to compute again, by cause",
+            ),
+            memory_bytes: registry
+                .add_new("conversation_memory_bytes", "What the gateway remembers of recent turns"),
+            output_tokens: registry.add_new("output_tokens", "Generated tokens"),
+            ttft_seconds: registry.add(
+                "ttft_seconds",
+                "Time from a request's arrival to its first token",
+                // From 5 ms to 82 s.
+                Histogram::new(exponential_buckets(0.005, 2.0, 15)),
+            ),
+            placements: registry.add_new("placements", "Placements, by who made them"),
+            failovers: registry
+                .add_new("failovers", "Times that a running turn went on with another worker"),
+            compactions: registry
+                .add_new("compactions", "Steps of compaction, by stage and outcome"),
+            compaction_tokens: registry.add_new(
+                "compaction_tokens",
+                "Tokens computed for summaries and prewarming, by kind",
+            ),
+            running_turns: registry.add_new("running_turns", "Turns in progress"),
+            inter_token_seconds: registry.add(
+                "inter_token_seconds",
+                "Each reply's mean time between tokens",
+                // From 1 ms to 4 s.
+                Histogram::new(exponential_buckets(0.001, 2.0, 13)),
+            ),
+            tenant_prompt_tokens: by_tenant.add_new("prompt_tokens", "Prompt tokens"),
+            tenant_cached_tokens: by_tenant
+                .add_new("cached_tokens", "Prompt tokens that were not computed"),
+            registry,
+            by_tenant,
         };
-        let registry = &mut metrics.registry;
-        registry.register("turns", "Turns, by how they ended", metrics.turns.clone());
-        registry.register(
-            "prompt_tokens",
-            "Prompt tokens, cached or not",
-            metrics.prompt_tokens.clone(),
-        );
-        registry.register(
-            "cached_tokens",
-            "Prompt tokens that were not computed, by the tier that held them",
-            metrics.cached_tokens.clone(),
-        );
-        registry.register(
-            "cache_written_tokens",
-            "Computed prompt tokens that were leased, by TTL",
-            metrics.written_tokens.clone(),
-        );
-        registry.register("cache_breaks", "Cache breaks, by cause", metrics.breaks.clone());
-        registry.register(
-            "cache_missed_tokens",
-            "Tokens that cache breaks had to compute again, by cause",
-            metrics.missed_tokens.clone(),
-        );
-        registry.register(
-            "conversation_memory_bytes",
-            "What the gateway remembers of recent turns",
-            metrics.memory_bytes.clone(),
-        );
-        registry.register("output_tokens", "Generated tokens", metrics.output_tokens.clone());
-        registry.register(
-            "ttft_seconds",
-            "Time from a request's arrival to its first token",
-            metrics.ttft_seconds.clone(),
-        );
-        registry.register("placements", "Placements, by who made them", metrics.placements.clone());
-        registry.register(
-            "failovers",
-            "Times that a running turn went on with another worker",
-            metrics.failovers.clone(),
-        );
-        registry.register(
-            "compactions",
-            "Steps of compaction, by stage and outcome",
-            metrics.compactions.clone(),
-        );
-        registry.register(
-            "compaction_tokens",
-            "Tokens computed for summaries and prewarming, by kind",
-            metrics.compaction_tokens.clone(),
-        );
-        registry.register("running_turns", "Turns in progress", metrics.running_turns.clone());
-        registry.register(
-            "inter_token_seconds",
-            "Each reply's mean time between tokens",
-            metrics.inter_token_seconds.clone(),
-        );
-        let registry = &mut metrics.by_tenant;
-        registry.register("prompt_tokens", "Prompt tokens", metrics.tenant_prompt_tokens.clone());
-        registry.register(
-            "cached_tokens",
-            "Those not computed",
-            metrics.tenant_cached_tokens.clone(),
-        );
         metrics.start_at_zero();
         metrics
     }
@@ -185,7 +147,7 @@ impl Metrics {
             .record("cached_tokens", i64::from(usage.cached_tokens));
         self.prompt_tokens.inc_by(usage.prompt_tokens.into());
         for served in &usage.cached_by_tier {
-            let tier = tier_label(served.tier());
+            let tier = [("tier", served.tier().name())];
             self.cached_tokens.get_or_create(&tier).inc_by(served.tokens.into());
         }
         for (ttl, tokens) in [("5m", usage.written_5m_tokens), ("1h", usage.written_1h_tokens)] {
@@ -251,8 +213,4 @@ impl Metrics {
         prometheus_text::encode(&mut text, &gauges)?;
         Ok(text)
     }
-}
-
-fn tier_label(tier: v1::Tier) -> Label {
-    [("tier", tier.name())]
 }

@@ -15,7 +15,7 @@ use crate::rates::{Rates, duration_or_zero};
 
 /// A worker reports each job that it accepts, so one that it has not named by now never arrived.
 const REPORT_DUE: Duration = Duration::from_secs(2);
-/// As many as a worker's own queue holds.
+/// The bound on unreported placements, which is what a worker's own queue holds.
 const MOST_UNREPORTED: usize = 1024;
 /// Far beyond any worker, and far from overflow.
 const MOST_TOKENS: u64 = 1 << 48;

@@ -38,7 +38,7 @@ pub struct Plot {
 pub struct Series {
     /// Its entry in the legend.
     pub name: String,
-    /// In any order. Those that the axes cannot show are left out.
+    /// The points, in any order. Those that the axes cannot show are left out.
     pub points: Vec<(f64, f64)>,
 }
 

@@ -77,7 +77,7 @@ pub fn dead_end(cause: &str) -> Status {
     Status::invalid_argument(format!("the reply cannot be held to its schema: {cause}"))
 }
 
-/// For events that end before their last one.
+/// The error for an engine's events that end before their last one.
 pub fn engine_failed() -> Status {
     Status::internal("the engine failed; the worker's log has the cause")
 }

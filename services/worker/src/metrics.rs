@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::atomic::AtomicU64};
 
+use hearth_cluster::AddMetric;
 use hearth_kvstore::transfer::{Peers, Traffic};
 use hearth_proto::v1::{Hits, WorkerRates};
 use prometheus_client::{
@@ -26,30 +27,23 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(peers: Option<Peers>) -> Self {
-        let mut metrics = Self {
-            registry: Registry::with_prefix("hearth"),
+        let mut registry = Registry::with_prefix("hearth");
+        let metrics = Self {
+            pushed_blocks: registry
+                .add_new("pushed_blocks", "Blocks given to other pools, by reason"),
+            hand_off_seconds: registry.add(
+                "hand_off_seconds",
+                "Time from the end of a prefill until the decoder holds its blocks",
+                // From 0.25 ms to 8 s.
+                Histogram::new(exponential_buckets(0.000_25, 2.0, 16)),
+            ),
+            failed_hand_offs: registry.add_new(
+                "failed_hand_offs",
+                "Prompts that the decoder computed because the prefill worker failed",
+            ),
+            registry,
             peers,
-            pushed_blocks: Family::default(),
-            // From 0.25 ms to 8 s.
-            hand_off_seconds: Histogram::new(exponential_buckets(0.000_25, 2.0, 16)),
-            failed_hand_offs: Counter::default(),
         };
-        let registry = &mut metrics.registry;
-        registry.register(
-            "pushed_blocks",
-            "Blocks given to other pools, by reason",
-            metrics.pushed_blocks.clone(),
-        );
-        registry.register(
-            "hand_off_seconds",
-            "Time from the end of a prefill until the decoder holds its blocks",
-            metrics.hand_off_seconds.clone(),
-        );
-        registry.register(
-            "failed_hand_offs",
-            "Prompts that the decoder computed because the prefill worker failed",
-            metrics.failed_hand_offs.clone(),
-        );
         for reason in ["spill", "drain"] {
             metrics.count_pushed(reason, 0);
         }

@@ -12,7 +12,7 @@ pub struct Prompt {
     pub root: KeyRoot,
     pub scope: Scope,
     pub tokens: Vec<Token>,
-    /// Of the whole blocks.
+    /// The ids of the whole blocks.
     pub ids: Arc<[BlockId]>,
 }
 

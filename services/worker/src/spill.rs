@@ -86,7 +86,8 @@ impl Spiller {
         true
     }
 
-    /// Of those at risk. Spilled chains that are at risk no longer are forgotten.
+    /// The chains at risk of eviction that have not been spilled. It also forgets spilled chains
+    /// that are no longer at risk.
     fn unspilled_chains(&mut self) -> Vec<Vec<BlockId>> {
         let pool = self.exchange.pool();
         let mut chains = match blocks_at_risk(pool) {

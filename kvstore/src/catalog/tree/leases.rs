@@ -101,7 +101,7 @@ impl<V: Footprint> Tree<V> {
         }
     }
 
-    /// For a block that is about to leave.
+    /// Hands the lease of a block that is about to leave to its parent.
     pub(super) fn pass_lease(&mut self, handle: Handle) {
         let id = self.id(handle);
         if let Some(end) = self.leases.end_of(&id) {

@@ -50,12 +50,12 @@ struct Node<V> {
 pub(crate) struct Tree<V> {
     nodes: Slab<Node<V>>,
     table: Table,
-    /// By last use, all but those in the next.
+    /// The blocks that are not in `claimed`, by their last use.
     order: Order,
     /// Ends of chains, by the worth of the turns that claim them.
     claimed: Order,
     retention: Retention,
-    /// By slot.
+    /// Each node's claim, indexed by the node's slot.
     claims: Vec<Claim>,
     leases: Leases,
     pub accounts: Accounts,

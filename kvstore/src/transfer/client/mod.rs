@@ -48,7 +48,7 @@ pub enum Loaded {
     Hit {
         /// How much of the buffer it fills.
         bytes: usize,
-        /// Of those bytes and the id.
+        /// The checksum of those bytes and of the block's id.
         checksum: Checksum,
     },
     /// Nothing, or zeros if a try was cut short: the pool does not have the block.

@@ -82,7 +82,8 @@ pub(super) enum Message {
     Found(Vec<bool>),
     /// Each id with the room that the client has for it.
     Get(Vec<(BlockId, u32)>),
-    /// For the leading blocks of a `Get`; 0 is a miss. Those that fit their room follow.
+    /// The lengths of the leading blocks of a `Get`, where 0 is a miss. The blocks that fit their
+    /// room follow.
     Lengths(Vec<u32>),
     /// Keys and lengths. If `eager`, all the bytes follow at once.
     Offer {

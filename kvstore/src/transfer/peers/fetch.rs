@@ -20,7 +20,7 @@ const MAX_HOLDERS: usize = u8::BITS as usize;
 /// A peer that is believed to hold the start of a prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
-    /// Of its transfer port.
+    /// The address of the peer's transfer port.
     pub address: String,
     /// It is asked for none but this many leading keys.
     pub blocks: usize,
@@ -41,7 +41,7 @@ pub struct Fetched {
 
 enum Block {
     Here(Pinned),
-    /// With the holders that may still have it.
+    /// The block has not arrived. The bits name the holders that may still have it.
     Missing(u8),
 }
 

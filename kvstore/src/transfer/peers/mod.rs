@@ -27,7 +27,7 @@ pub struct Peers(Arc<Shared>);
 struct Shared {
     pool: Pool,
     options: ClientOptions,
-    /// With the time of their last use.
+    /// A client for each peer's address, with the time of its last use.
     clients: Mutex<HashMap<String, (Client, Instant)>>,
     claims: Claims,
 }

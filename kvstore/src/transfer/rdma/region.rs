@@ -23,7 +23,7 @@ static ARENAS: Mutex<Vec<Weak<RegisteredArena>>> = Mutex::new(Vec::new());
 
 pub struct Region {
     addresses: Range<usize>,
-    /// One for each NIC.
+    /// The region's registration with each NIC.
     registrations: Vec<NonNull<ibv_mr>>,
 }
 

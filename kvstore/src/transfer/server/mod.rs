@@ -51,7 +51,7 @@ pub struct Server {
 struct Shared {
     pool: Pool,
     options: ServerOptions,
-    /// Of the Unix socket, if the pool's memory can be shared.
+    /// The name of the Unix socket, if the pool's memory can be shared.
     local_name: Option<[u8; 16]>,
     lender: Option<Lender>,
     roster: Roster,

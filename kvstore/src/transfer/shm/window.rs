@@ -69,7 +69,7 @@ impl Windows {
 pub(super) struct Staging(MmapMut);
 
 impl Staging {
-    /// Also gives the descriptor that lets a server read it.
+    /// Creates the memory, and the descriptor that lets a server read it.
     pub fn new() -> io::Result<(Self, OwnedFd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let descriptor = memfd_create("hearth-staging", flags)?;

@@ -9,6 +9,7 @@ mod index;
 mod nvme;
 mod pool;
 mod replay;
+mod report;
 mod stopwatch;
 
 use crate::model;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use hearth_engine::{Engine, Event, Request, Sampling, Stage};
+use hearth_engine::{Engine, Event, Request, Stage};
 use hearth_kvstore::{Scope, Token};
 use tokio::sync::mpsc::Receiver;
 
@@ -19,19 +19,8 @@ pub struct Stopwatch {
 /// A greedy request for one token. It shares blocks only with those of the same `epoch`.
 pub fn request(engine: &Engine, tokens: usize, epoch: u64) -> Request {
     let vocabulary = engine.spec().vocabulary;
-    Request {
-        prompt: (0..tokens).map(|position| (position * 7919 % vocabulary) as Token).collect(),
-        scope: Scope { purge_epoch: epoch, ..Scope::new("bench") },
-        sampling: Sampling::GREEDY,
-        max_tokens: 1,
-        stop_tokens: Vec::new(),
-        ids: [].into(),
-        continuing: false,
-        idle: false,
-        splice: None,
-        generated_tokens: 0,
-        grammar: None,
-    }
+    let prompt = (0..tokens).map(|position| (position * 7919 % vocabulary) as Token).collect();
+    Request::new(prompt, Scope { purge_epoch: epoch, ..Scope::new("bench") }, 1)
 }
 
 /// The middle one of several runs, in seconds.

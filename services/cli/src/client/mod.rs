@@ -47,7 +47,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// One that needs neither a key nor TLS.
+    /// A server that needs neither a key nor TLS.
     pub fn open(endpoint: String) -> Self {
         Self { endpoint, ..Self::default() }
     }

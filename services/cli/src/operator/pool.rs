@@ -110,7 +110,7 @@ fn tokens(hits: &Hits, tier: Tier) -> u64 {
     hits.by_tier().into_iter().find(|(found, _)| *found == tier).map_or(0, |(_, tokens)| tokens)
 }
 
-/// With the tiers where it has nothing.
+/// The tenant's use of every tier, including those where it has nothing.
 fn tenant_tiers(pool: &GetPoolResponse, tenant: &TenantUsage) -> Vec<TierUsage> {
     let empty = pool.tiers.iter().map(|usage| TierUsage { tier: usage.tier, ..Default::default() });
     hearth_proto::sum_rows(empty.chain(tenant.tiers.iter().copied()))

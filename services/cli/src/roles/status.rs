@@ -13,7 +13,7 @@ use tonic::codegen::Service;
 
 type Encode = Box<dyn Fn() -> Result<String, std::fmt::Error> + Send + Sync>;
 
-/// Of a worker or a scheduler.
+/// The probes and metrics of a worker or a scheduler.
 #[derive(Clone)]
 pub struct Status {
     view: ClusterView,

@@ -63,7 +63,7 @@ impl Args {
         Ok(Self::from_arg_matches(&matches)?)
     }
 
-    /// One for each worker.
+    /// The role of each worker to start.
     fn roles(&self) -> anyhow::Result<Vec<Role>> {
         let Self { prefill, decode, .. } = *self;
         ensure!(

@@ -133,7 +133,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
 }
 
 impl Args {
-    /// Also opens the pool, for the size of the engine's blocks.
+    /// Starts the engine, and opens the pool for the size of the engine's blocks.
     async fn start_engine(
         &self,
         storage: &Storage,

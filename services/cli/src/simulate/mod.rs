@@ -3,10 +3,18 @@
 mod cluster;
 mod pool;
 
-use std::{fmt, path::Path, str::FromStr};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
 use anyhow::Context;
-use hearth_simulator::plot::Plot;
+use hearth_simulator::{
+    plot::Plot,
+    trace::{DEFAULT_SPREAD, Trace},
+};
 
 const UNITS: [(char, u64); 4] =
     [('T', 1_000_000_000_000), ('G', 1_000_000_000), ('M', 1_000_000), ('k', 1_000)];
@@ -25,6 +33,22 @@ pub async fn run(simulation: Simulation) -> anyhow::Result<()> {
         Simulation::Cluster(args) => cluster::run(&args),
     };
     tokio::task::spawn_blocking(run).await?
+}
+
+/// The trace that a simulation replays.
+#[derive(clap::Args)]
+struct TraceOptions {
+    /// A Mooncake trace, a file of sessions, or a folder of them
+    trace: PathBuf,
+    /// Sessions with no recorded start begin at even steps over this time
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SPREAD.as_secs() as u32)]
+    spread_seconds: u32,
+}
+
+impl TraceOptions {
+    fn read(&self) -> anyhow::Result<Trace> {
+        Ok(Trace::read_spread(&self.trace, Duration::from_secs(self.spread_seconds.into()))?)
+    }
 }
 
 /// A number of tokens, written `4000000`, `4M` or `unlimited`.

@@ -1,16 +1,16 @@
 //! `hearth simulate pool`: hit rates by capacity and eviction policy.
 
-use std::{num::NonZeroUsize, path::PathBuf, thread, time::Duration};
+use std::{num::NonZeroUsize, path::PathBuf, thread};
 
 use hearth_kvstore::Eviction;
 use hearth_simulator::{
     plot::{Plot, Series},
     pool::{Case, Outcome},
-    trace::{DEFAULT_SPREAD, Trace},
+    trace::Trace,
 };
 use serde_json::json;
 
-use super::{Tokens, write_plot};
+use super::{Tokens, TraceOptions, write_plot};
 use crate::output;
 
 /// Each takes memory for a whole pool.
@@ -18,17 +18,14 @@ const MOST_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Mooncake trace, a file of sessions, or a folder of them
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: TraceOptions,
     /// The pool's size, such as 4M or unlimited; a list sweeps
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1M,2M,4M,8M,16M")]
     capacity_tokens: Vec<Tokens>,
     /// default, lru, or both as a list
     #[arg(long, value_name = "POLICY", value_delimiter = ',', default_value = "default")]
     eviction: Vec<Eviction>,
-    /// Sessions with no recorded start begin at even steps over this time
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SPREAD.as_secs() as u32)]
-    spread_seconds: u32,
     /// Write an SVG plot of the hit rates
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -38,8 +35,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let spread = Duration::from_secs(args.spread_seconds.into());
-    let trace = Trace::read_spread(&args.trace, spread)?;
+    let trace = args.trace.read()?;
     let cases = args.capacity_tokens.iter().flat_map(|&Tokens(capacity_tokens)| {
         args.eviction.iter().map(move |&eviction| Case { capacity_tokens, eviction })
     });

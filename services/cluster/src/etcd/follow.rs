@@ -1,24 +1,19 @@
-//! Follows the members: one read of all records, then a watch from that revision.
+//! Follows the members' records, and publishes them as a [`ClusterView`].
 //!
-//! Whatever ends the watch, be it compaction, a restart or silence, is mended by starting over.
+//! While etcd cannot be reached, the view keeps the members that were last known.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use etcd_client::{
-    Error, EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream,
-};
+use etcd_client::{Error, EventType, KeyValue};
 use tokio::sync::watch;
 
+use super::changes::{Snapshot, next_answer};
 use super::record::{PREFIX, Record};
 use super::roster::Roster;
-use super::{Etcd, Rotation, in_time};
+use super::{Etcd, Rotation};
 use crate::{ClusterView, Member, Peers};
-
-/// A watch that is silent for this long is asked for a sign of life. etcd hangs up on clients that
-/// send HTTP/2 pings this often.
-const PROBE_AFTER: Duration = Duration::from_secs(1);
 
 struct Follower {
     etcd: Etcd,
@@ -60,14 +55,13 @@ impl Follower {
 
     async fn follow(&mut self, endpoint: &str) -> Result<Infallible, Error> {
         let mut client = self.etcd.connect(endpoint).await?;
-        let all = in_time(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
-        let records: Vec<_> = all.kvs().iter().filter_map(|stored| self.read(stored)).collect();
+        let snapshot = Snapshot::read(&client, PREFIX).await?;
+        let records: Vec<_> =
+            snapshot.stored.kvs().iter().filter_map(|stored| self.read(stored)).collect();
         self.roster.reset(records, Instant::now());
         self.publish();
 
-        let revision = all.header().map_or(0, |header| header.revision());
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-        let mut changes = in_time(client.watch(PREFIX, Some(options))).await?;
+        let mut changes = snapshot.watch(&mut client).await?;
         loop {
             for event in next_answer(&mut changes).await?.events() {
                 let Some(stored) = event.kv() else { continue };
@@ -111,16 +105,4 @@ impl Follower {
         self.peers.retain(&self.roster.records().map(Record::address).collect::<HashSet<_>>());
         tracing::info!(workers = counts.0, draining, schedulers = counts.1, "members changed");
     }
-}
-
-pub async fn next_answer(changes: &mut WatchStream) -> Result<WatchResponse, Error> {
-    let answer = match tokio::time::timeout(PROBE_AFTER, changes.message()).await {
-        Ok(answer) => answer?,
-        Err(_) => {
-            changes.request_progress().await?;
-            in_time(changes.message()).await?
-        }
-    };
-    let answer = answer.filter(|answer| !answer.canceled());
-    answer.ok_or_else(|| Error::WatchError("etcd ended or compacted the watch".to_owned()))
 }

@@ -3,6 +3,7 @@
 //! etcd is on no request's path. Both halves run in the background and never give up: `register`
 //! writes its record again after any failure, and `follow` keeps the last known members meanwhile.
 
+mod changes;
 mod follow;
 mod purges;
 mod record;

@@ -6,19 +6,15 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
-use etcd_client::{
-    Client, Error, EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream,
-};
+use etcd_client::{Client, Error, EventType, KeyValue, WatchResponse, WatchStream};
 
-use super::follow::next_answer;
+use super::changes::{Snapshot, next_answer};
 use super::record::{open_signed, sign};
 use super::{Etcd, Rotation, in_time};
 use crate::purges::InEtcd;
 use crate::{Purge, Purges};
 
 const PREFIX: &str = "/hearth/purges/";
-/// Room for every purge that is remembered, with the longest names.
-const MOST_ANSWER_BYTES: usize = 64 << 20;
 
 struct Follower {
     etcd: Etcd,
@@ -47,15 +43,12 @@ impl Etcd {
 impl Follower {
     async fn follow(&self, endpoint: &str) -> Result<Infallible, Error> {
         let mut client = self.etcd.connect(endpoint).await?;
-        let mut reader = client.kv_client().max_decoding_message_size(MOST_ANSWER_BYTES);
-        let all = in_time(reader.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
-        let mut stored: BTreeSet<_> = all.kvs().iter().filter_map(|pair| self.read(pair)).collect();
+        let snapshot = Snapshot::read(&client, PREFIX).await?;
+        let mut stored: BTreeSet<_> =
+            snapshot.stored.kvs().iter().filter_map(|pair| self.read(pair)).collect();
         self.purges.learn(stored.iter().cloned());
 
-        let revision = all.header().map_or(0, |header| header.revision());
-        let options = WatchOptions::new().with_prefix().with_prev_key();
-        let options = options.with_start_revision(revision + 1);
-        let mut changes = in_time(client.watch(PREFIX, Some(options))).await?;
+        let mut changes = snapshot.watch(&mut client).await?;
         let mut news = self.purges.changes();
         loop {
             if self.writes {

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use etcd_client::{Error, EventType, GetOptions, KeyValue, WatchOptions};
+use etcd_client::{Error, EventType, KeyValue};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::follow::next_answer;
+use super::changes::{Snapshot, next_answer};
 use super::record::{Unusable, open_signed, sign};
 use super::{Etcd, Rotation, in_time};
 
@@ -95,13 +95,11 @@ impl Replicas {
         let (own_key, record) = (self.own.key(), sign(&*self.own, &etcd.secret));
         let mut client = etcd.connect(endpoint).await?;
         in_time(client.put(own_key.as_str(), record.as_str(), None)).await?;
-        let all = in_time(client.get(PREFIX, Some(GetOptions::new().with_prefix()))).await?;
-        all.kvs().iter().for_each(|stored| self.read(etcd, stored));
+        let snapshot = Snapshot::read(&client, PREFIX).await?;
+        snapshot.stored.kvs().iter().for_each(|stored| self.read(etcd, stored));
         self.known.send_modify(|known| known.has_joined = true);
 
-        let revision = all.header().map_or(0, |header| header.revision());
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-        let mut changes = in_time(client.watch(PREFIX, Some(options))).await?;
+        let mut changes = snapshot.watch(&mut client).await?;
         loop {
             for event in next_answer(&mut changes).await?.events() {
                 let Some(stored) = event.kv() else { continue };

@@ -18,7 +18,7 @@ pub struct Access {
 pub struct Tenant {
     /// Part of the key of each of its blocks and sessions.
     pub name: String,
-    /// Any of these identifies it.
+    /// Any of these keys identifies the tenant.
     pub api_keys: Vec<String>,
     /// Its share of the pool.
     pub quota: Quota,
@@ -31,7 +31,7 @@ pub struct Tenant {
 pub struct Quota {
     /// All of its blocks.
     pub pool_bytes: Option<u64>,
-    /// Those that are pinned or leased.
+    /// The bound on its blocks that are pinned or leased.
     pub pin_bytes: Option<u64>,
 }
 

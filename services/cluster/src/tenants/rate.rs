@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 /// How often a tenant may call one gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
-    /// In the long run.
+    /// The sustained rate of requests.
     pub per_minute: NonZeroU32,
-    /// At once, after a rest.
+    /// How many requests may come at once, after a rest.
     pub burst: NonZeroU32,
 }
 

@@ -33,7 +33,7 @@ impl Pem {
         TlsError(format!("{}: {cause}", self.path.display()))
     }
 
-    /// At least one.
+    /// The file's certificates. It is an error if there is none.
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, TlsError> {
         let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.bytes).collect();
         let all = all.ok().filter(|all| !all.is_empty());

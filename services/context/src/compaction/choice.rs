@@ -12,7 +12,7 @@ use crate::{Conversation, Message, OutputFormat, Role};
 /// The model is asked again once this much more has become stale.
 const STEP_TOKENS: usize = 20_000;
 const MOST_OFFERED: usize = 32;
-/// Of a call, as it is quoted to tell its result from the others.
+/// How much of a call is quoted, to tell its result from the others.
 const CALL_TOKENS: usize = 32;
 const ENVELOPE_TOKENS: usize = 16;
 const TOKENS_A_NUMBER: usize = 4;

@@ -24,7 +24,7 @@ pub enum Edit {
 /// When tool results are cleared, and which.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolUses {
-    /// By default, half of a full window.
+    /// When to clear. By default, that is once the window is half full.
     pub trigger: Option<Trigger>,
     /// How many of the latest stay. Those that the model has not seen stay in any case.
     pub kept: usize,

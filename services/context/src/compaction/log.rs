@@ -20,7 +20,7 @@ pub struct Entry {
     pub decision: Decision,
     /// The size of the view before it.
     pub tokens_before: usize,
-    /// And after it.
+    /// The size of the view after it.
     pub tokens_after: usize,
     /// It changes something that the model has been shown.
     pub breaks_prefix: bool,

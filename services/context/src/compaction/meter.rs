@@ -14,7 +14,7 @@ use crate::{Conversation, Message, Part, Renderer, Role, ToolCall, ToolResult, p
 /// Text of more bytes than this for each token of the window cannot fit, and is not tokenized.
 const HOPELESS_BYTES_PER_TOKEN: usize = 32;
 const TYPICAL_BYTES_PER_TOKEN: usize = 4;
-/// For the sentences around a notice.
+/// An allowance for the sentences around a notice.
 const NOTICE_TOKENS: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub(super) struct Framing {
 
 #[derive(Clone, Debug)]
 pub(super) struct Size {
-    /// Of each part's own text.
+    /// The tokens in each part's own text.
     pub parts: Vec<usize>,
     pub total: usize,
 }
@@ -86,7 +86,8 @@ impl<'a> Meter<'a> {
         self.cut_with(text, most_tokens, |characters| head_and_tail(text, characters, usize::MAX))
     }
 
-    /// The same, where `shorten` gives at most the number of characters that it is asked for.
+    /// As [`cut`](Self::cut), but `shorten` does the cutting. It must give at most the number of
+    /// characters that it is asked for.
     pub fn cut_with<'t>(
         &self,
         text: &'t str,

@@ -51,7 +51,7 @@ pub struct Compactor<'a> {
 /// What a turn knows that its history does not.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Situation<'a> {
-    /// Since the last turn.
+    /// The time since the last turn.
     pub idle: Duration,
     /// The pool still holds the last turn's prompt. It is read only after a long idle time.
     pub prefix_is_cached: bool,

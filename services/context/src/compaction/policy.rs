@@ -45,17 +45,17 @@ pub struct Policy {
 /// A policy's thresholds in one window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// For a prompt and its reply.
+    /// The room for a prompt and its reply.
     pub window_tokens: usize,
-    /// From here a summary is due.
+    /// The size of the view at which a summary is due.
     pub auto_tokens: usize,
     /// No prompt is longer, unless nothing more can be taken out of it.
     pub hard_tokens: usize,
     /// The most that the model may write for a summary.
     pub summary_tokens: usize,
-    /// For all the results of one round.
+    /// The room for all the results of one round.
     pub budget_characters: usize,
-    /// For one preview.
+    /// The room for one preview.
     pub preview_characters: usize,
 }
 

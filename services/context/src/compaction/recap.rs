@@ -31,7 +31,7 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Recap {
-    /// One for each of [`PARTS`].
+    /// The model's note for each of [`PARTS`].
     pub notes: [String; PARTS.len()],
     /// Oldest first.
     user_messages: Vec<String>,

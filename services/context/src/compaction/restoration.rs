@@ -39,7 +39,7 @@ impl Compactor<'_> {
         notices
     }
 
-    /// Those named before `until` and not after it, then the `earlier` ones.
+    /// The files that calls named before `until` and not after it, followed by the `earlier` ones.
     pub(super) fn recent_files(
         &self,
         view: &View,
@@ -62,7 +62,7 @@ impl Compactor<'_> {
             .collect()
     }
 
-    /// The same for skills, each with the head and tail of its text.
+    /// As `recent_files`, but for skills. Each comes with the head and tail of its text.
     pub(super) fn invoked_skills(
         &self,
         view: &View,

@@ -14,7 +14,7 @@ use crate::{Conversation, Message, OutputFormat, Role};
 const MAX_RETRIES: u32 = 3;
 /// Well under what prose and code average, so that a reply is seldom cut off.
 const CHARACTERS_PER_TOKEN: usize = 2;
-/// For the keys and the punctuation.
+/// An allowance for the JSON keys and the punctuation around the notes.
 const ENVELOPE_TOKENS: usize = 80;
 /// With less room than this, none is spent on a draft.
 const DRAFTING_TOKENS: usize = 4000;

@@ -18,7 +18,8 @@ use crate::vocabulary::Vocabulary;
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 /// Leaves room for a choice among the most tools that a request may have.
 const MAX_ITEMS_IN_ROW: usize = 16_384;
-/// For the deepest schema that is let through. Only the pages that are used take memory.
+/// Enough stack for the deepest schema that is let through. Only the pages that are used take
+/// memory.
 const STACK_BYTES: usize = 256 << 20;
 const MAX_CAUSE_CHARACTERS: usize = 300;
 
@@ -27,7 +28,7 @@ pub(crate) struct Compiler {
     stop_tokens: Vec<Token>,
     factory: OnceLock<Result<ParserFactory, String>>,
     llama_call_token: OnceLock<Option<Token>>,
-    /// These never advance. A reply gets a copy.
+    /// The recent grammars' matchers. They never advance, since each reply gets a copy.
     compiled: Mutex<Recent<Arc<Mutex<Matcher>>>>,
     /// For each first draft of a grammar, what was left once its odd schemas were given up.
     settled: Mutex<Recent<Arc<str>>>,

@@ -37,7 +37,7 @@ pub enum GrammarError {
         /// What is wrong with its schema.
         cause: String,
     },
-    /// The same, of the output's schema.
+    /// The output's schema cannot be enforced, for this cause.
     #[error("the output schema cannot be enforced: {0}")]
     Output(String),
     /// The parts are too large together, or the grammar did not come from a gateway.

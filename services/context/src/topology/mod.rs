@@ -30,9 +30,9 @@ use crate::{Day, Tool};
 pub enum Notice {
     /// The tools have changed.
     Tools {
-        /// Those with a new name.
+        /// The tools with a new name.
         added: Vec<Tool>,
-        /// Those with a new description or schema.
+        /// The tools with a new description or schema.
         changed: Vec<Tool>,
         /// The names of those that are gone.
         removed: Vec<String>,

@@ -20,9 +20,9 @@ const LATCHES_KEPT: usize = 12;
 /// How widely a prompt's blocks may be reused, narrowest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sharing {
-    /// By no other request.
+    /// No other request may reuse them.
     None,
-    /// Within the tenant.
+    /// The tenant's other requests may reuse them.
     Tenant,
     /// By every tenant, as far as the prompt is a registered prefix. This is no claim at all.
     #[default]

@@ -33,10 +33,10 @@ pub struct DeclaredSection {
 pub enum Lifetime {
     /// Never: it is the same in every session.
     Static,
-    /// Between sessions.
+    /// It may differ between sessions.
     #[default]
     Session,
-    /// Between turns.
+    /// It may change between turns.
     Volatile {
         /// Why it must. Every change costs tokens, so the client has to say.
         reason: String,
@@ -64,9 +64,9 @@ pub enum Source {
 /// A name that the model sees in place of a value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placeholder {
-    /// As in `$TMPDIR`.
+    /// What the model sees, such as `$TMPDIR`.
     pub name: String,
-    /// As in `/tmp/agent-1001`.
+    /// The text that it replaces, such as `/tmp/agent-1001`.
     pub value: String,
 }
 

@@ -13,7 +13,7 @@ use crate::{Digest, Tool};
 pub struct ToolSet(BTreeMap<String, Digest>);
 
 impl ToolSet {
-    /// Of tools that share a name, the last counts.
+    /// Makes a set of `tools`. If several share a name, the last one counts.
     pub fn new(tools: &[Tool]) -> Self {
         Self(tools.iter().map(|tool| (tool.name.clone(), tool.digest())).collect())
     }

@@ -51,7 +51,10 @@ fn every_part_is_shown_and_lies_in_its_own_span() {
         assert_eq!(prompt.spans.len(), contents.len());
         assert_eq!(prompt.spans[0].place, Place::Section(1));
         for (place, words) in contents {
-            let offsets = (0..prompt.tokens.len()).filter(|&at| prompt.place_at(at) == Some(place));
+            let span_at = |offset| prompt.spans.iter().find(|span| offset < span.end);
+            let is_in_place =
+                |&offset: &usize| span_at(offset).is_some_and(|span| span.place == place);
+            let offsets = (0..prompt.tokens.len()).filter(is_in_place);
             let tokens: Vec<_> = offsets.map(|offset| prompt.tokens[offset]).collect();
             assert_in_order(&spell(&renderer, &tokens), words);
         }

@@ -17,7 +17,7 @@ pub struct Standing {
     pub prefilling: bool,
     /// The tokens that have KV or, before they have been looked up, are thought to.
     pub computed: usize,
-    /// Of its prompt and its reply so far.
+    /// The tokens in its prompt and its reply so far.
     pub length: usize,
     /// How many more blocks its present tokens will take.
     pub lacking_blocks: usize,
@@ -47,7 +47,7 @@ impl Census {
         Tally { census: self.clone(), line: table.lines }
     }
 
-    /// In no order.
+    /// The standing of every sequence, in no order.
     pub fn standings(&self) -> Vec<Standing> {
         self.0.lock().standings.values().copied().collect()
     }

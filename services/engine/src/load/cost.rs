@@ -20,11 +20,11 @@ pub struct StepCost {
 /// How much of each kind there is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {
-    /// Of the engine.
+    /// The number of engine steps.
     pub steps: f64,
     /// Computed.
     pub tokens: f64,
-    /// Of a computed token and one that it attends to.
+    /// The number of pairs of a computed token and one that it attends to.
     pub pairs: f64,
     /// Tokens of KV that are read.
     pub context: f64,

@@ -71,7 +71,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// For an engine that computes in `tier`.
+    /// A meter for an engine that computes in `tier`.
     pub fn new(spec: &Spec, expected: StepCost, tier: Tier) -> Self {
         let token_bytes = spec.block_bytes as f64 / BLOCK_TOKENS as f64;
         Self {

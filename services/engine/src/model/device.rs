@@ -46,7 +46,7 @@ pub struct Gpu {
 /// How far one kind of GPU kernel is from the plain back end.
 #[derive(Clone, Copy, Debug)]
 pub struct KernelError {
-    /// As in [`Gpu::kernels`].
+    /// The kind of kernel, named as in [`Gpu::kernels`].
     pub kernels: &'static str,
     /// That of the worst row of logits, relative to its length.
     pub error: f32,

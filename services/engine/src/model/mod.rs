@@ -46,7 +46,7 @@ pub struct Profile {
     pub kv_dtype: &'static str,
     pub kv_layout: &'static str,
     pub block_bytes: usize,
-    /// As in [`Spec`](crate::Spec).
+    /// The sizes of a step, which [`Spec`](crate::Spec) explains.
     pub chunk_tokens: usize,
     pub short_step_tokens: usize,
     pub gpu: Option<Gpu>,

@@ -71,7 +71,7 @@ pub struct Transformer<Matrix, Norm> {
 pub(super) struct Layer<Matrix, Norm> {
     pub attention_norm: Norm,
     pub qkv: Matrix,
-    /// For queries and for keys.
+    /// The norms of the query heads and of the key heads.
     pub head_norms: Option<[Norm; 2]>,
     pub attention_output: Matrix,
     pub mlp_norm: Norm,

@@ -32,13 +32,13 @@ pub struct Sequence {
     /// The reply ends when there are this many tokens in all.
     last_length: usize,
     origin: Chain,
-    /// Of some leading whole blocks.
+    /// The ids of some leading whole blocks.
     ids: Arc<[BlockId]>,
-    /// Until its source is found missing.
+    /// The cache edit to make. It is dropped once its source is found missing.
     splice: Option<Splice>,
     /// Has room for every event, so a slow reader never holds up the batch.
     events: Sender<Event>,
-    /// Taken when it has been reported.
+    /// Where the prompt's KV came from. It is `None` once that has been reported.
     usage: Option<Usage>,
     /// The blocks reported so far, if the sequence ends in a hand-off.
     progress: Option<usize>,

@@ -15,7 +15,7 @@ pub struct SimConfig {
     /// The size of one token's KV.
     pub(super) token_bytes: usize,
     pub(super) chunk_tokens: usize,
-    /// In place of the model's own.
+    /// A window to use in place of the model's own.
     pub(super) window_tokens: Option<usize>,
     pub(super) manner: Manner,
 }

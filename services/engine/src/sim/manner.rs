@@ -105,7 +105,7 @@ impl Pen<'_> {
         self.trie.token_id(&[byte]).filter(|&token| valid_prefix(self.matcher, &[token]) == 1)
     }
 
-    /// As plain a one as is allowed.
+    /// Picks the plainest token that the grammar allows.
     fn any_token(&mut self, digest: u64) -> Option<Token> {
         let plain =
             [u8::is_ascii_alphanumeric, u8::is_ascii_graphic].into_iter().find_map(|is_plain| {

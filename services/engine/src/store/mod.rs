@@ -12,7 +12,7 @@ pub struct Found<Block> {
     pub block: Block,
     /// How many of its leading tokens match.
     pub tokens: usize,
-    /// Where it was before the lookup.
+    /// The tier that held the block before the lookup.
     pub tier: Tier,
 }
 

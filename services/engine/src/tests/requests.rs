@@ -16,19 +16,7 @@ pub const B: usize = BLOCK_TOKENS;
 pub fn request(prompt: &[Token], max_tokens: usize) -> Request {
     let sampling =
         Sampling { temperature: 1.0, seed: 3, top_logprobs: Some(3), ..Sampling::GREEDY };
-    Request {
-        prompt: prompt.to_vec(),
-        scope: scope("a"),
-        sampling,
-        max_tokens,
-        stop_tokens: Vec::new(),
-        ids: [].into(),
-        continuing: false,
-        idle: false,
-        splice: None,
-        generated_tokens: 0,
-        grammar: None,
-    }
+    Request { sampling, ..Request::new(prompt.to_vec(), scope("a"), max_tokens) }
 }
 
 #[derive(Default)]

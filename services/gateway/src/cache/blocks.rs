@@ -21,7 +21,8 @@ impl BlockIds {
         self.ids.extend(self.end().block_ids(tokens));
     }
 
-    /// Those that lie within the first `tokens`, with room for the blocks of `room_tokens`.
+    /// Copies the ids of the blocks within the first `tokens`, with capacity for those of
+    /// `room_tokens`.
     pub fn within(&self, tokens: usize, room_tokens: usize) -> Self {
         let kept = &self.ids[..self.ids.len().min(tokens / BLOCK_TOKENS)];
         let mut ids = Vec::with_capacity(kept.len().max(room_tokens / BLOCK_TOKENS));

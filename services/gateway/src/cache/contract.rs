@@ -11,7 +11,7 @@ pub const MAX_BREAKPOINTS: usize = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Caching {
-    /// In the order of the request.
+    /// The breakpoints, in the order in which the request has them.
     pub breakpoints: Vec<Breakpoint>,
     /// A breakpoint at the end of the prompt.
     pub automatic: Option<Ttl>,
@@ -34,7 +34,7 @@ pub struct Caching {
 /// What compaction has done to a turn's prompt.
 #[derive(Clone, Debug, Default)]
 pub struct ViewFacts {
-    /// Since the last turn. They hold no text.
+    /// The steps taken since the last turn. They hold no text.
     pub compactions: Vec<v1::Compaction>,
     /// How often a stored session's prefix has been changed.
     pub epoch: u32,
@@ -72,7 +72,7 @@ pub enum CacheScope {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SessionName {
-    /// From a header. Unrelated histories may share it.
+    /// The value of a session header. Unrelated histories may share it.
     Hint(String),
     /// The id of a stored session, whose conversation is rendered just as it is given.
     Owned(String),

@@ -27,7 +27,7 @@ pub struct Loss<'a> {
     pub index: usize,
     pub before: &'a Route,
     pub now: &'a Route,
-    /// Since the earlier turn arrived.
+    /// The time since the earlier turn arrived.
     pub gap: Duration,
     pub lease: Option<Ttl>,
 }

@@ -30,11 +30,11 @@ const SCHEMA_GROWTH: usize = 6;
 pub struct Memory {
     /// By a prompt's content and setup, or by the id of a stored session's turn.
     pub(super) prompts: Shelf<Arc<Rendered>>,
-    /// By id.
+    /// Recent turns, by their ids.
     pub(super) turns: Shelf<Arc<Turn>>,
     /// By the content of a history, up to a prompt's end or to its reply's.
     pub(super) links: Shelf<Link>,
-    /// By their own content.
+    /// Lists of tools, by their content.
     pub(super) tools: Shelf<Arc<[Tool]>>,
     /// Who last wrote a reply, by its content alone. It finds a history whose start has changed.
     pub(super) authors: Shelf<ResponseId>,
@@ -43,7 +43,7 @@ pub struct Memory {
 
 pub(super) struct Rendered {
     pub prompt: Prompt,
-    /// Of some prefix, once a turn has been placed.
+    /// The block ids of some prefix of the prompt. They are set once a turn has been placed.
     pub blocks: OnceLock<Arc<BlockIds>>,
     /// A client has come back to it after it was forgotten, and so may again.
     pub is_revisited: bool,
@@ -60,7 +60,7 @@ pub(super) struct Link {
     pub id: ResponseId,
     pub owner: Owner,
     pub setup: Arc<Setup>,
-    /// If the history ends with the reply.
+    /// The ids that the model wrote, if the history ends with a reply.
     pub generated: Option<Generated>,
 }
 

@@ -51,7 +51,7 @@ pub struct Attempt {
 }
 
 impl Forker {
-    /// For the session of the turn that has `caching`.
+    /// A forker for the session of the turn that has `caching`.
     pub fn new(
         pipeline: &Arc<Pipeline>,
         tenant: TenantName,

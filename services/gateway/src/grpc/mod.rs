@@ -36,7 +36,7 @@ pub struct Port {
     pub gateway: Gateway,
     /// `None` if there can be no other gateway.
     pub homes: Option<Arc<Homes>>,
-    /// Likewise.
+    /// `None` if there can be no other gateway.
     pub retirement: Option<Arc<Retirement>>,
     /// Other gateways call it, and it answers only for its own sessions.
     pub is_internal: bool,

@@ -52,7 +52,7 @@ impl ApiError {
         })
     }
 
-    /// The same, for Anthropic's clients.
+    /// The error's body in Anthropic's form.
     pub fn anthropic_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",

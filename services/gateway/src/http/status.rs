@@ -21,7 +21,7 @@ pub fn probes() -> Router<Gateway> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
 }
 
-/// For the clients' port.
+/// `/metrics` on the clients' port.
 pub fn public_metrics() -> Router<Gateway> {
     let page = async |State(gateway): State<Gateway>, headers: HeaderMap| {
         let identity = Identity::authenticate(&gateway.tenants, &headers);
@@ -30,7 +30,7 @@ pub fn public_metrics() -> Router<Gateway> {
     Router::new().route("/metrics", get(page))
 }
 
-/// For a port that clients cannot reach.
+/// `/metrics` on a port that clients cannot reach.
 pub fn private_metrics() -> Router<Gateway> {
     Router::new().route("/metrics", get(|State(gateway)| metrics(gateway, true)))
 }

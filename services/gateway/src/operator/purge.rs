@@ -85,7 +85,7 @@ impl Purger {
         self.catch_up().await
     }
 
-    /// The same for all that etcd has, however long that takes.
+    /// Carries out every purge that etcd has, however long that takes.
     pub async fn caught_up(&self) {
         self.heard.known().await;
         while let Err(error) = self.catch_up().await {

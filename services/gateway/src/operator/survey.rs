@@ -18,7 +18,7 @@ const USUAL_WAIT: Duration = Duration::from_millis(150);
 const SLOW_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// In order of address.
+/// The workers' answers, in the order of their addresses.
 pub struct Survey {
     /// Workers that share a pool have one report.
     pub pools: Vec<(Vec<Member>, v1::GetReportResponse)>,

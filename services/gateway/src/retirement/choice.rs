@@ -5,7 +5,7 @@ use hearth_proto::v1::retire_gateways_request::Choice;
 
 use crate::error::Error;
 
-/// Those of `all` that are to leave. At least one stays.
+/// Picks the gateways that are to leave. At least one stays.
 pub fn choose(all: &[Replica], choice: &Choice) -> Result<Vec<Replica>, Error> {
     let chosen: Vec<_> = all.iter().filter(|replica| is_meant(replica, choice)).cloned().collect();
     if let Choice::Name(name) = choice

@@ -36,7 +36,7 @@ pub struct Retirement {
     is_retiring: AtomicBool,
     /// Passed by whatever brings a new family here.
     entrance: Arc<RwLock<()>>,
-    /// Set before the first session leaves.
+    /// Whether sessions may have left. It is set before the first one does.
     has_sent: AtomicBool,
     /// The ids of gateways that are leaving too.
     leaving: parking_lot::Mutex<Vec<String>>,

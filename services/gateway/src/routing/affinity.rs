@@ -17,7 +17,7 @@ impl Affinity {
         Self(opening.into_iter().fold(xxh3_64_with_seed(tenant.as_bytes(), 0), chain))
     }
 
-    /// The same for all prompts that share any block.
+    /// An affinity that all prompts with a block in common share.
     pub fn of_first_block(id: &BlockId) -> Self {
         Self(u64::from_le_bytes(id.as_bytes().as_chunks().0[0]))
     }
@@ -32,9 +32,9 @@ impl Affinity {
 ///
 /// A slot holds that worker's rank, which no other conversation shares. So one that has lost its
 /// slot to another matches no worker, and is only forgotten.
-pub struct Homes(Box<[AtomicU64]>);
+pub struct LastWorkers(Box<[AtomicU64]>);
 
-impl Homes {
+impl LastWorkers {
     const SLOTS: usize = 1 << 18;
 
     pub fn new() -> Self {

@@ -17,7 +17,7 @@ use hearth_kvstore::KeyRoot;
 use hearth_proto::v1;
 
 pub use self::{affinity::Affinity, schedulers::Abridgeable};
-use self::{affinity::Homes, schedulers::Schedulers, suspects::Suspects};
+use self::{affinity::LastWorkers, schedulers::Schedulers, suspects::Suspects};
 use crate::{error::Error, metrics::Metrics};
 
 /// How many workers a readiness check asks at once.
@@ -28,7 +28,7 @@ pub struct Router {
     view: ClusterView,
     schedulers: Schedulers,
     suspects: Suspects,
-    homes: Homes,
+    last_workers: LastWorkers,
     metrics: Arc<Metrics>,
 }
 
@@ -52,7 +52,7 @@ impl Router {
     pub fn new(model: String, view: ClusterView, peers: Peers, metrics: Arc<Metrics>) -> Self {
         let suspects = Suspects::new(peers.clone(), view.clone());
         let schedulers = Schedulers::new(view.schedulers.clone(), peers, suspects.clone());
-        Self { model, view, schedulers, suspects, homes: Homes::new(), metrics }
+        Self { model, view, schedulers, suspects, last_workers: LastWorkers::new(), metrics }
     }
 
     pub fn view(&self) -> &ClusterView {
@@ -65,7 +65,8 @@ impl Router {
         self.decoders(&workers).map(|(_, model)| model.window_tokens).max()
     }
 
-    /// The same, or less if no pool can hold that much. Compaction works within it.
+    /// The longest window, or less if no worker's pool can hold that much. Compaction works within
+    /// it.
     pub fn room_tokens(&self) -> Option<usize> {
         let workers = self.view.workers.borrow();
         let room = |model: &ServedModel| model.room_tokens.unwrap_or(usize::MAX);
@@ -90,7 +91,7 @@ impl Router {
             })
             .filter(|(_, model)| model.window_tokens > needs.prompt_tokens)
             .max_by_key(|(member, model)| {
-                let preference = self.homes.preference(needs.affinity, &member.address);
+                let preference = self.last_workers.preference(needs.affinity, &member.address);
                 (needs.key_root == Some(model.key_root), preference)
             })?;
         Some(Candidate {
@@ -114,7 +115,7 @@ impl Router {
         self.metrics.count_placement(if placed.is_some() { "scheduler" } else { "gateway" });
         let decode_address = candidate.address;
         let placed = placed.unwrap_or(v1::PlaceResponse { decode_address, ..Default::default() });
-        self.homes.set(affinity, &placed.decode_address);
+        self.last_workers.set(affinity, &placed.decode_address);
         Ok(placed)
     }
 

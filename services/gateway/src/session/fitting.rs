@@ -37,7 +37,7 @@ const FRAMING_TOKENS: usize = 64;
 pub struct Arrival {
     pub session: Stored,
     pub messages: Vec<Message>,
-    /// Of the whole request, which has fewer tokens.
+    /// The size of the whole request, which is an upper bound on its tokens.
     pub bytes: usize,
 }
 
@@ -77,7 +77,7 @@ impl Arrival {
 }
 
 impl Fitted {
-    /// For a turn on which no stage ran. It still reports what was done since the last.
+    /// Describes a turn on which no stage ran. It still reports what was done since the last turn.
     fn plain(session: &Stored, policy: &Policy, room_tokens: usize) -> Self {
         let mut mark = ViewMark { pending_count: 0, ..session.head.view.clone() };
         let reports = std::mem::take(&mut mark.unreported);

@@ -16,7 +16,7 @@ use crate::{
 
 /// Well under the 4 MiB that gRPC clients accept by default.
 const PAGE_BYTES: usize = 1 << 20;
-/// Just under it, for a page of one turn.
+/// Just under those 4 MiB, for a page that holds a single turn.
 const LARGEST_PAGE_BYTES: usize = (4 << 20) - 64;
 
 /// What stands before the first message, as the model sees it.

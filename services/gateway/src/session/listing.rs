@@ -54,7 +54,7 @@ pub fn merge_pages(
     v1::ListSessionsResponse { sessions, next_page_token: end.unwrap_or_default() }
 }
 
-/// That of the store's keys.
+/// Sorts session ids as the store's keys do.
 fn order(session_id: &str) -> (usize, &str) {
     (session_id.len(), session_id)
 }

@@ -168,7 +168,7 @@ impl Sessions {
     }
 }
 
-/// All but the system prompt.
+/// Describes a session, but for its system prompt.
 fn summarize(Stored { key, head, turn_count }: &Stored, slot: &Slot) -> v1::Session {
     let running_turn_id = slot.running.as_ref().map(|turn| turn.request.turn_id.clone());
     v1::Session {

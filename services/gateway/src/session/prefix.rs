@@ -116,7 +116,7 @@ fn shows_day(declared: &[DeclaredSection]) -> bool {
 }
 
 impl Update {
-    /// Also returns the tools of this turn.
+    /// Returns the update, and the tools of this turn.
     pub fn new(
         store: &Store,
         session: &Stored,

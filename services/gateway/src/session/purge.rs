@@ -43,7 +43,7 @@ impl Sessions {
         self.purge_among(self.keys(&purge.tenant, purge.session.as_deref()).await?, purge).await
     }
 
-    /// The same for `keys`, all of which `purge` names.
+    /// As [`purge`](Self::purge), for the sessions in `keys`, all of which `purge` names.
     pub async fn purge_among(
         self: &Arc<Self>,
         keys: Vec<SessionKey>,

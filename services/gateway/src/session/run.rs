@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    store::{Changes, Stored, Transcript, TurnRecord, to_json},
+    store::{Changes, SessionKey, Stored, Transcript, TurnRecord, to_json},
     turn::{Caching, Input, Options, Outcome, Step, StopReason, TurnRequest},
 };
 
@@ -55,16 +55,7 @@ impl Run {
         slot.running = Some(RunningTurn { request: request.clone(), feed: feed.clone(), cancel });
         let (key, slot) = (slot.session.clone(), sessions.slots.get(&slot.session));
         let task = async move {
-            let ending = async {
-                let (turn, fitted) = run.fit(draft).await?;
-                let outcome = run.generate(turn).await?;
-                let transcript = run.feed.transcript();
-                let store = move |this: &Arc<Sessions>, session, _: &mut Slot| {
-                    store(this, session, &request, update, fitted, outcome, &transcript)
-                };
-                run.sessions.locked(key.clone(), store).await
-            };
-            let ending = ending.await;
+            let ending = run.take_turn(key.clone(), request, update, draft).await;
             slot.lock().await.running = None;
             let looks_ahead = ending.as_ref().is_ok_and(|(_, looks_ahead)| *looks_ahead);
             run.feed.end(ending.map(|(result, _)| result));
@@ -78,6 +69,23 @@ impl Run {
         };
         sessions.pipeline.running.spawn(task.in_current_span());
         feed
+    }
+
+    /// Fits the turn into the window, generates its reply and stores it.
+    async fn take_turn(
+        &self,
+        key: SessionKey,
+        request: Arc<v1::SendTurnRequest>,
+        update: Update,
+        draft: Draft,
+    ) -> Result<(v1::TurnResult, bool), Error> {
+        let (turn, fitted) = self.fit(draft).await?;
+        let outcome = self.generate(turn).await?;
+        let transcript = self.feed.transcript();
+        let store = move |this: &Arc<Sessions>, session, _: &mut Slot| {
+            store(this, session, &request, update, fitted, outcome, &transcript)
+        };
+        self.sessions.locked(key, store).await
     }
 
     async fn fit(&self, draft: Draft) -> Result<(TurnRequest, Fitted), Error> {
@@ -117,7 +125,8 @@ impl Run {
     }
 }
 
-/// Also says whether the session's next view is worth preparing.
+/// Stores a finished turn. Returns its result, and whether the session's next view is worth
+/// preparing.
 fn store(
     sessions: &Sessions,
     mut session: Stored,

@@ -135,7 +135,7 @@ impl Tracked {
         Ok(())
     }
 
-    /// Of the turn that has `message`, in `turn_starts`.
+    /// The index in `turn_starts` of the turn that has `message`.
     fn position(&self, message: usize) -> usize {
         self.turn_starts.partition_point(|&start| start <= message).saturating_sub(1)
     }

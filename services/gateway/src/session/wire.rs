@@ -139,7 +139,7 @@ pub fn caching(settings: &v1::SessionSettings) -> Result<(CacheScope, Option<Ttl
     Ok((scope, ttl))
 }
 
-/// All but the tools, which are the session's.
+/// Reads the turn's options, but for the tools, which are the session's.
 pub fn options(request: &v1::SendTurnRequest) -> Result<Options, Error> {
     let choice = request.tool_choice.clone().unwrap_or_default();
     let options = Options {

@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::{Decided, Store, StoreError, Stored, keys::Key};
 
 impl Store {
-    /// Those of `numbers` that were made once the history had `least_messages`, oldest first. It reads
-    /// none before them.
+    /// The decisions among `numbers` that were made once the history had `least_messages`, oldest
+    /// first. It reads none before them.
     pub fn decisions(
         &self,
         session: &Stored,

@@ -37,7 +37,7 @@ pub struct Head {
     /// A `Told`, as JSON. Empty before the first turn of a version 1 session.
     #[prost(string, tag = "10")]
     pub told: String,
-    /// Of the last turn, under which the pipeline may still have its prompt.
+    /// The id of the last turn, under which the pipeline may still have its prompt.
     #[prost(string, tag = "11")]
     pub response_id: String,
     /// Before version 3 nothing was compacted, which is what its defaults say.
@@ -111,7 +111,7 @@ pub struct Stretch {
 /// What stands before the first message. Only a clear replaces it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Opening {
-    /// As the client gave it.
+    /// The system prompt as the client gave it.
     #[prost(string, tag = "1")]
     pub system_prompt: String,
     /// A `Conversation` with no messages, as JSON. Empty in version 1.
@@ -123,7 +123,7 @@ pub struct Opening {
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Offer {
     pub tools: Vec<Tool>,
-    /// Those that the model has been shown and cannot call, oldest first.
+    /// The tools that the model has been shown and cannot call, oldest first.
     pub removed: Vec<String>,
 }
 

@@ -12,7 +12,7 @@ use crate::error::Error;
 pub const MAX_MESSAGES: usize = 100_000;
 pub const MAX_TOOLS: usize = 1024;
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
-/// Of arrays and objects, in a schema or in a call's arguments.
+/// How deep arrays and objects may nest, in a schema or in a call's arguments.
 pub const MAX_DEPTH: usize = 64;
 pub const MAX_NAME_BYTES: usize = 256;
 

@@ -63,7 +63,7 @@ pub struct Pipeline {
     admission: Arc<Semaphore>,
     idle_admission: Arc<Semaphore>,
     pub lifecycle: Lifecycle,
-    /// Those that this gateway has carried out.
+    /// The purges that this gateway has carried out.
     pub purges: Purges,
     pub policies: Policies,
     /// What a drain waits for. Once it is closed, no turn starts.
@@ -140,7 +140,7 @@ impl Pipeline {
         .await
     }
 
-    /// Waits a little for a worker, since only those know it.
+    /// The model's window. Only workers know it, so this waits a little for one to join.
     pub async fn window_tokens(&self) -> Result<usize, Error> {
         self.router.await_window_tokens(retry::NEW_TURN_PATIENCE).await
     }
@@ -149,7 +149,7 @@ impl Pipeline {
         self.router.window_tokens()
     }
 
-    /// Those that no turn will report.
+    /// Counts compactions that no turn will report.
     pub fn count_compactions(&self, compactions: &[v1::Compaction]) {
         self.metrics.count_compactions(compactions);
     }
@@ -159,7 +159,7 @@ impl Pipeline {
         self.router.room_tokens()
     }
 
-    /// The same, after a little wait for a worker.
+    /// As [`Self::known_room_tokens`], but it waits a little for a worker.
     pub async fn room_tokens(&self) -> Result<usize, Error> {
         let window_tokens = self.window_tokens().await?;
         Ok(self.known_room_tokens().unwrap_or(window_tokens))

@@ -34,6 +34,10 @@ pub fn cost_bytes(TurnRequest { input, options, .. }: &TurnRequest) -> usize {
     if has_tools || options.output != OutputFormat::Text {
         return usize::MAX;
     }
+    text_bytes(input, options)
+}
+
+fn text_bytes(input: &Input, options: &Options) -> usize {
     input.text_bytes() + options.prefill.as_ref().map_or(0, String::len)
 }
 
@@ -53,8 +57,7 @@ impl Plan {
             false => Err(Error::Overflow { prompt_tokens, window_tokens }),
         };
         // Spares the template and the tokenizer an input that no tokenization could fit.
-        let text_bytes = input.text_bytes() + options.prefill.as_ref().map_or(0, String::len);
-        fit(text_bytes / LONGEST_TOKEN_BYTES)?;
+        fit(text_bytes(&input, &options) / LONGEST_TOKEN_BYTES)?;
 
         let facts = Facts::new(&tenant, &caching, input.messages());
         let is_stored = caching.owned_session().is_some();
@@ -111,13 +114,15 @@ impl Plan {
     }
 }
 
-/// Those that were asked for, and those that the prefix shows and that are no longer offered.
+/// The tools that the client asked to mask, and those that the prefix shows but are no longer
+/// offered.
 fn masked_tools(options: &Options, offered: &[Tool], recall: &Recall) -> Vec<String> {
     let shown = recall.prompt().tools.names();
     let removed = shown.filter(|name| offered.iter().all(|tool| tool.name != *name));
     options.masked_tools.iter().cloned().chain(removed.map(str::to_owned)).collect()
 }
 
+/// Whose blocks the turn reads and writes.
 fn scope(
     pipeline: &Pipeline,
     tenant: &TenantName,

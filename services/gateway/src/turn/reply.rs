@@ -16,7 +16,7 @@ pub struct Reply {
     /// What the client asked for.
     asked_tokens: Option<u32>,
     received: Instant,
-    /// Without the stop token.
+    /// The reply's tokens, without the stop token.
     tokens: Vec<Token>,
     /// The tokens do not spell the whole message.
     is_prefilled: bool,

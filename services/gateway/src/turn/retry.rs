@@ -22,7 +22,7 @@ pub struct Retry {
     last_error: Option<Error>,
     /// A worker has written a token, or was lost while it ran the turn.
     has_begun: bool,
-    /// These three start again with each token.
+    /// This and the next two fields are reset by each new token.
     losses: usize,
     refusals: usize,
     waiting_since: Option<Instant>,

@@ -43,7 +43,7 @@ pub struct Outcome {
     pub diagnosis: Diagnosis,
     /// The token that ends the model's turn included.
     pub output_tokens: u32,
-    /// Those of them that became thinking, and the ones that opened it.
+    /// How many output tokens became thinking, including the ones that opened it.
     pub thinking_tokens: u32,
     /// 0 if there was no token.
     pub ttft_ms: f64,

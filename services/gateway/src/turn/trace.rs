@@ -20,7 +20,7 @@ struct State {
 }
 
 impl Trace {
-    /// Of the latest attempt.
+    /// The route and the block ids of the latest attempt.
     pub fn placement(&self) -> Option<(Route, Arc<BlockIds>)> {
         self.0.lock().placement.clone()
     }

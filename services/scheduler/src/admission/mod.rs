@@ -57,7 +57,7 @@ pub struct Overload {
 #[derive(Clone, Copy, Debug)]
 pub struct Latency {
     pub loaded: f64,
-    /// If no other request were there.
+    /// The time that it would take with no other request there.
     pub alone: f64,
 }
 
@@ -78,7 +78,7 @@ pub struct Applicant<'a> {
     pub refusable: bool,
     pub ttft: Latency,
     pub inter_token: Latency,
-    /// On the busier of its workers.
+    /// The number of requests on the busier of its workers.
     pub requests_ahead: u64,
     pub lacks_room: bool,
     /// Whether most of its prompt must be computed.

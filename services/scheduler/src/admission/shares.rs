@@ -11,7 +11,7 @@ use std::{
 const HALF_LIFE: Duration = Duration::from_secs(10);
 /// A tenant that has not asked for this long no longer makes the others' shares smaller.
 const ACTIVE_FOR: Duration = Duration::from_secs(30);
-/// After this long, no room is kept for it.
+/// After this long without a request, no room is kept for a tenant.
 const KNOWN_FOR: Duration = Duration::from_secs(600);
 /// Tenants beyond these share one account.
 const MOST_TENANTS: usize = 4096;

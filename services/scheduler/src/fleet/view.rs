@@ -38,7 +38,7 @@ impl<'a> View<'a> {
         &self.roster.workers
     }
 
-    /// For counting work against them.
+    /// The workers, so that work can be counted against them.
     pub fn workers_mut(&mut self) -> &mut [Worker] {
         &mut self.roster.workers
     }

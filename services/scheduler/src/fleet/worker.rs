@@ -10,7 +10,7 @@ use crate::{index::PoolNumber, load::LoadEstimate};
 
 /// A member, with what the scheduler has learnt of it.
 pub struct Worker {
-    /// As it registered.
+    /// The worker as it registered.
     pub member: Member,
     /// Starts afresh when the worker restarts.
     pub load: LoadEstimate,
@@ -49,7 +49,7 @@ impl Worker {
         self.unreachable
     }
 
-    /// The same for workers that share a pool. `None` until it has spoken.
+    /// Identifies its pool, which workers may share. `None` until the worker has reported.
     pub fn pool(&self) -> Option<Incarnation> {
         self.pool
     }

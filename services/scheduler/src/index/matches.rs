@@ -21,16 +21,16 @@ use super::{
 /// pool has one block and lacks the next, so it is never shorter than the unbroken one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Held {
-    /// In all tiers.
+    /// The blocks that some tier has.
     pub blocks: usize,
-    /// Those that are ready to use.
+    /// How many of them are ready to use.
     pub in_hbm: usize,
-    /// Those that would have to be read from NVMe.
+    /// How many of them would have to be read from NVMe.
     pub on_disk: usize,
 }
 
 impl Held {
-    /// Those that are neither in HBM nor only on NVMe.
+    /// How many of them are neither in HBM nor only on NVMe.
     pub fn in_dram(&self) -> usize {
         self.blocks - self.in_hbm - self.on_disk
     }

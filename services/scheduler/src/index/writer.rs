@@ -19,7 +19,7 @@ const LOOK_AHEAD: usize = 32;
 #[derive(Default)]
 pub struct Writer {
     blocks: usize,
-    /// Those of dropped pools included.
+    /// The copies of blocks over all pools, including pools that have been dropped.
     copies: usize,
     /// The rows from here on have never been used.
     next_row: u32,

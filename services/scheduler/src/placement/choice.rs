@@ -28,7 +28,7 @@ pub enum Standing {
 /// What one worker offers one request.
 #[derive(Clone, Copy)]
 pub struct Offer {
-    /// In the view.
+    /// The worker's index in the view.
     pub position: usize,
     pub pool: Option<Incarnation>,
     pub standing: Standing,

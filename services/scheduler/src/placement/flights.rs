@@ -32,7 +32,7 @@ struct Flight {
 pub struct Shared {
     /// Counted from the start of the prompt.
     pub blocks: usize,
-    /// Until the other request's prompt is done.
+    /// The time until the other request's prompt is done.
     pub seconds: f64,
 }
 

@@ -42,10 +42,10 @@ pub struct Prefill {
     pub fetches: bool,
     /// Waiting for running requests to leave room.
     pub room: f64,
-    /// Until the prefix is in the tier that the engine computes in.
+    /// The time until the prefix is in the tier that the engine computes in.
     pub restored: f64,
     pub ttft: f64,
-    /// The same, if the worker were idle.
+    /// The time to the first token if the worker were idle.
     pub ttft_alone: f64,
     /// The engine's time for this prompt.
     pub compute: f64,
@@ -56,7 +56,7 @@ pub struct Prefill {
 #[derive(Clone, Copy, Debug)]
 pub struct Decode {
     pub inter_token: f64,
-    /// The same, if the worker were idle.
+    /// The time between tokens if the worker were idle.
     pub inter_token_alone: f64,
     pub charge: f64,
 }

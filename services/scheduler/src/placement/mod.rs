@@ -59,7 +59,7 @@ struct Survey {
 }
 
 impl Placer {
-    /// One that has placed nothing yet.
+    /// A placer that has placed nothing yet.
     pub fn new(policy: Policy) -> Self {
         let admission = Admission::new(policy.targets);
         Self(Mutex::new(Memory {
@@ -214,7 +214,8 @@ impl Memory {
     }
 }
 
-/// Also drops the placements that no worker will report.
+/// Surveys the workers of the request's model, and drops the placements that they will never
+/// report.
 fn survey(view: &mut View, request: &Request, now: Instant) -> Survey {
     let (mut measured, mut oldest) = (None, now);
     for worker in view.workers_mut().iter_mut().filter(|worker| request.is_for_model_of(worker)) {

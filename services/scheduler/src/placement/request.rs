@@ -101,7 +101,7 @@ pub struct Placement {
     pub matched_blocks: usize,
     /// Where it should fetch further blocks, longest first.
     pub holders: Vec<Holder>,
-    /// As predicted.
+    /// The predicted time to the first token.
     pub ttft: Duration,
 }
 

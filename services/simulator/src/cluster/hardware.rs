@@ -25,11 +25,11 @@ pub struct Hardware {
     pub prefill_workers: usize,
     /// Workers that decode. Without prefill workers they also prefill for each other.
     pub decode_workers: usize,
-    /// For KV, beside the weights. Zero if the engine computes in DRAM.
+    /// The HBM for KV, beside the weights. Zero if the engine computes in DRAM.
     pub hbm_bytes: u64,
-    /// For KV.
+    /// The DRAM for KV.
     pub dram_bytes: u64,
-    /// For KV. May be zero.
+    /// The disk for KV. It may be zero.
     pub nvme_bytes: u64,
     /// The size of one token's KV.
     pub token_bytes: u64,

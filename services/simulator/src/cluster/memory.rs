@@ -16,7 +16,7 @@ use super::{Cluster, Routing, workload::Prompt};
 pub struct Claim {
     /// Leading blocks of its prompt.
     pinned: usize,
-    /// For the rest of its prompt, and for its reply.
+    /// The blocks set aside for the rest of its prompt and for its reply.
     reserved: usize,
 }
 

@@ -44,7 +44,7 @@ pub struct Cluster {
     pub hardware: Hardware,
     /// Who places requests on them.
     pub routing: Routing,
-    /// In every tier, under every routing.
+    /// The policy of every tier, under every routing.
     pub eviction: Eviction,
     /// How many copies of the trace's sessions run. It need not be whole.
     pub load: f64,

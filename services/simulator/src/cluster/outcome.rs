@@ -13,7 +13,7 @@ pub struct Outcome {
     pub refused: usize,
     /// Larger than the tier that a worker computes in.
     pub too_long: usize,
-    /// Of the requests that were no misses.
+    /// The mean time to the first token, over the requests that were not misses.
     pub ttft_mean_seconds: Option<f64>,
     /// The median time to the first token.
     pub ttft_p50_seconds: Option<f64>,
@@ -21,7 +21,7 @@ pub struct Outcome {
     pub ttft_p90_seconds: Option<f64>,
     /// The 90th percentile of each reply's mean time between tokens.
     pub inter_token_p90_seconds: Option<f64>,
-    /// Of the requests that were served.
+    /// The prompt tokens of the requests that were served.
     pub prompt_tokens: u64,
     /// The prompt tokens that were computed, new ones included.
     pub recomputed_tokens: u64,

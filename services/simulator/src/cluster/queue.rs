@@ -48,7 +48,7 @@ impl Demand {
 
 #[derive(Default)]
 pub struct Queue {
-    /// By turn. Their blocks are on their way here.
+    /// The sequences whose blocks are on their way here, by turn.
     fetching: HashMap<usize, Sequence>,
     /// By a time, whose bits sort as it does, and then in the order of joining.
     ready: BTreeMap<(u64, u64), Sequence>,

@@ -11,7 +11,7 @@ use super::{scheduled::Scheduled, worker::Worker, workload::Prompt};
 const ACTIVE_SECONDS: f64 = 300.0;
 /// Dynamo's credit for a block in HBM, in DRAM and on NVMe.
 const TIER_CREDITS: [f64; 3] = [1.0, 0.75, 0.25];
-/// For a block that a peer has. It crosses two links, where one in DRAM crosses one.
+/// The credit for a block that a peer has. It crosses two links, where one in DRAM crosses one.
 const PEER_CREDIT: f64 = 0.5;
 
 /// How a baseline picks a worker.
@@ -97,7 +97,7 @@ impl BaselineRouter {
     }
 }
 
-/// In tokens, which orders workers as blocks do.
+/// Dynamo's cost function. It counts tokens, which orders workers as counting blocks does.
 fn dynamo_cost(worker: &Worker, prompt: &Prompt, remote_blocks: usize) -> f64 {
     let held = worker.memory.held(prompt);
     let tokens = |blocks| prompt.tokens_in(blocks) as f64;

@@ -16,7 +16,7 @@ const ATTEMPT: &str = "attempt";
 pub struct Scheduled {
     fleet: Fleet,
     placer: Placer,
-    /// In the order of the workers, and sorted.
+    /// Each worker's address. They are in the order of the workers, which is also sorted order.
     addresses: Vec<String>,
     streams: Vec<(BlockFeed, Stream)>,
     epoch: Instant,

@@ -208,7 +208,7 @@ impl Worker {
         progress
     }
 
-    /// Of all that it has accepted and not finished.
+    /// The demand of all that it has accepted and not finished.
     pub fn demand(&self) -> Demand {
         let mut demand = self.waiting.demand();
         self.running.iter().for_each(|sequence| demand.add(sequence, &self.rates));

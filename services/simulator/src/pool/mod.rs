@@ -24,9 +24,9 @@ pub struct Case {
 /// What a replay counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Outcome {
-    /// Of all requests.
+    /// The prompt tokens of all requests.
     pub prompt_tokens: u64,
-    /// Those that were not in the pool, whether evicted or never seen.
+    /// The prompt tokens that were not in the pool, whether evicted or never seen.
     pub recomputed_tokens: u64,
 }
 

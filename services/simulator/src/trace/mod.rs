@@ -32,7 +32,7 @@ pub struct Trace {
     pub block_tokens: u64,
     /// Zero if the trace does not say which requests belong together.
     pub sessions: usize,
-    /// At least one. The first arrives at zero.
+    /// There is at least one request, and the first arrives at zero.
     pub requests: Vec<Request>,
 }
 
@@ -41,7 +41,7 @@ pub struct Trace {
 pub struct Request {
     /// Below [`Trace::sessions`]. A subagent has its parent's.
     pub session: Option<usize>,
-    /// Since the start of the trace.
+    /// The time since the start of the trace.
     pub arrival: Duration,
     /// How long the recorded server took, or zero. [`stop`](Self::stop) is not known before that.
     pub api_time: Duration,

@@ -35,7 +35,8 @@ struct Choice {
 #[derive(Default, Deserialize)]
 struct Logprobs {
     token_logprobs: Vec<Option<f32>>,
-    /// By `token_id:N`. The sampled token is there even if it is not among the likeliest.
+    /// The likeliest tokens, keyed by `token_id:N`. The sampled token is there even if it is not
+    /// among them.
     top_logprobs: Vec<Option<HashMap<String, f32>>>,
 }
 

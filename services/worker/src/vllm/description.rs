@@ -7,11 +7,11 @@ use std::{net::SocketAddr, num::NonZeroU16};
 use hearth_kvstore::{BLOCK_TOKENS, KeyRoot, transfer::MAX_BLOCK_BYTES};
 use serde::Deserialize;
 
-/// Of what the worker and the connector tell each other.
+/// The version of what the worker and the connector tell each other.
 const VERSION: u32 = 1;
 const EVENT_FLAG: &str = r#"--kv-events-config '{"enable_kv_cache_events":true,"endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5558"}'"#;
 
-/// As Hearth's connector answers.
+/// A vLLM server's description, as Hearth's connector sends it.
 #[derive(Deserialize)]
 pub struct Answer {
     version: u32,
@@ -34,7 +34,7 @@ pub struct Answer {
 /// A server that a worker can use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
-    /// Of its weights, number format, layout and shards.
+    /// The key root of its weights, number format, layout and shards.
     pub key_root: KeyRoot,
     /// The most tokens in a prompt and its reply.
     pub window_tokens: usize,

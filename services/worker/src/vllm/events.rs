@@ -18,7 +18,7 @@ pub enum Event {
     BlockStored(Stored),
     BlockRemoved(Removed),
     AllBlocksCleared {},
-    /// From Hearth's connector.
+    /// An event that Hearth's connector adds to vLLM's own.
     HearthScheduled(Scheduled),
 }
 
@@ -52,7 +52,7 @@ pub struct Removed {
 pub struct Scheduled {
     pub attempt: String,
     pub cached_tokens: usize,
-    /// Those of them that were in vLLM's own cache. The rest came from the pool.
+    /// How many of the cached tokens were in vLLM's own cache. The rest came from the pool.
     pub local_tokens: usize,
 }
 

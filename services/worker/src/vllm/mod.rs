@@ -152,7 +152,7 @@ impl Vllm {
         self.0.resident.lock().watch()
     }
 
-    /// Of its own cache.
+    /// The use of vLLM's own cache.
     pub(crate) fn usage(&self) -> TierUsage {
         let Description { shards, shard_bytes, capacity_tokens, .. } = *self.description();
         let bytes = |blocks: usize| {

@@ -20,7 +20,8 @@ use tonic::Status;
 use super::{job::Job, service::Submitted};
 use crate::{exchange::Exchange, prefill::LEASE};
 
-/// While the prompt is being computed, and after.
+/// How often to look for saved blocks: slowly while the prompt is being computed, and quickly
+/// after.
 const SLOW_INTERVAL: Duration = Duration::from_millis(20);
 const QUICK_INTERVAL: Duration = Duration::from_millis(1);
 /// A save that has not moved for this long has failed.

@@ -11,7 +11,7 @@ use super::{
     agent::{self, Agent},
     wait::settle,
 };
-use crate::bench::gateway::{Row, row};
+use crate::bench::report::{Row, row};
 
 const TURNS: u32 = 24;
 const FACT_EVERY: u32 = 4;

@@ -10,8 +10,8 @@ use hearth_engine::{Engine, Event, Model, Request, Stage};
 use hearth_kvstore::{Chain, Pool, PoolConfig, Splice, Token};
 
 use crate::bench::{
-    gateway::{Row, row},
     replay::transcript::{self, Transcript},
+    report::{Row, row},
     stopwatch,
 };
 use crate::{model, output::round, text_file};

@@ -8,7 +8,10 @@ use super::{
     Args,
     agent::{self, Agent, Answer},
 };
-use crate::bench::gateway::{Row, percentile, row, server::Server};
+use crate::bench::{
+    gateway::server::Server,
+    report::{Row, percentile, row},
+};
 use crate::{client::explain, model};
 
 /// Before the deleted result, in it, and after it, with the calls and the template's own.

@@ -11,7 +11,7 @@ use super::{
     Args,
     agent::{self, Agent},
 };
-use crate::bench::gateway::{Row, percentile, row};
+use crate::bench::report::{Row, percentile, row};
 use crate::{client::explain, output::round};
 
 const TURNS: u32 = 200;

@@ -10,7 +10,7 @@ use super::{
     Args,
     agent::{self, Agent},
 };
-use crate::bench::gateway::{Row, row};
+use crate::bench::report::{Row, row};
 use crate::{client::explain, model};
 
 const REPORTED: [u32; 3] = [1, 3, 10];

@@ -14,13 +14,12 @@ mod wait;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use serde_json::Map;
 
-use super::gateway::{
-    line,
-    server::{PORTS, Server},
+use super::{
+    gateway::server::{PORTS, Server},
+    report::Report,
 };
-use crate::{model, output};
+use crate::model;
 
 const SIM: &str = "cost=0,token-bytes=8,chunk=65536";
 
@@ -70,7 +69,7 @@ enum Part {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let mut report = Map::new();
+    let mut report = Report::new(args.json);
     for part in if args.parts.is_empty() { &[Part::Wait] } else { args.parts.as_slice() } {
         let (name, rows) = match part {
             Part::Wait => ("wait", wait::run(&args).await?),
@@ -84,19 +83,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 ("drift", tokio::task::spawn_blocking(move || drift::run(&folder, &file)).await??)
             }
         };
-        if !args.json {
-            output::print(&rows.iter().map(|row| line(name, row)).collect::<String>())?;
-        }
-        report.insert(name.to_owned(), rows.into());
+        report.add(name, rows)?;
     }
-    if args.json {
-        output::print_json(&report.into())?;
-    }
-    Ok(())
+    report.finish()
 }
 
 impl Args {
-    /// With an empty pool.
+    /// Starts a server with an empty pool.
     async fn server(&self) -> anyhow::Result<Server> {
         let sim = self.sim_window.map(|window| format!("--sim={SIM},window={window}"));
         let mut arguments = vec!["up", "--prefill=0", "--nvme=0", "--dram", &self.dram];

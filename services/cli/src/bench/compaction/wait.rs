@@ -11,7 +11,10 @@ use super::{
     agent::{self, Agent},
     client_style::{self, ClientStyle},
 };
-use crate::bench::gateway::{Row, percentile, row, server::Server};
+use crate::bench::{
+    gateway::server::Server,
+    report::{Row, percentile, row},
+};
 use crate::{model, output::round};
 
 const TURNS: u32 = 44;

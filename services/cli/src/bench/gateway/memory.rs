@@ -12,7 +12,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::agent::{Agent, prose};
 use super::server::{ENGINE, PORTS, SIM, Server};
-use super::{Args, Row, row, sessions};
+use super::{Args, sessions};
+use crate::bench::report::{Row, row};
 use crate::client::Session;
 
 const TOKENS: u32 = 8192;

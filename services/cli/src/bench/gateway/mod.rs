@@ -10,9 +10,9 @@ mod sessions;
 mod warm;
 
 use reqwest::Url;
-use serde_json::{Map, Value};
 
-use crate::{model, output};
+use super::report::Report;
+use crate::model;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,41 +60,16 @@ enum Part {
     Memory,
 }
 
-/// Named figures, in the order of their columns.
-pub type Row = Map<String, Value>;
-
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let usual = [Part::Http, Part::Grpc];
-    let mut report = Map::new();
+    let mut report = Report::new(args.json);
     for part in if args.parts.is_empty() { &usual } else { args.parts.as_slice() } {
         let (name, rows) = match part {
             Part::Http => ("http", warm::run(&args).await?),
             Part::Grpc => ("grpc", sessions::run(&args).await?),
             Part::Memory => ("memory", memory::run(&args).await?),
         };
-        if !args.json {
-            output::print(&rows.iter().map(|row| line(name, row)).collect::<String>())?;
-        }
-        report.insert(name.to_owned(), rows.into());
+        report.add(name, rows)?;
     }
-    if args.json {
-        output::print_json(&report.into())?;
-    }
-    Ok(())
-}
-
-pub fn row<const COLUMNS: usize>(figures: [(&str, Value); COLUMNS]) -> Row {
-    figures.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
-}
-
-pub fn line(part: &str, row: &Row) -> String {
-    let figures: Vec<_> = row.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    format!("{part}: {}\n", figures.join(" "))
-}
-
-/// The value that `percent` of `samples` do not exceed.
-pub fn percentile(samples: &mut [f64], percent: usize) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    let index = (samples.len() * percent).div_ceil(100).saturating_sub(1);
-    output::round(samples.get(index).copied().unwrap_or(f64::NAN), 2)
+    report.finish()
 }

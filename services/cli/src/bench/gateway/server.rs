@@ -67,7 +67,7 @@ impl Server {
         self.read(Process::memory)
     }
 
-    /// Of all its threads, since it started.
+    /// The CPU time that all of the server's threads have used since it started.
     pub fn cpu_milliseconds(&self) -> anyhow::Result<u64> {
         self.read(Process::accumulated_cpu_time)
     }

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use hearth_proto::v1::Role;
 
+use super::Args;
 use super::agent::{NEW_TOKENS, REPLY_TOKENS, prose};
 use super::server::Server;
-use super::{Args, Row, percentile, row};
+use crate::bench::report::{Row, percentile, row};
 use crate::client::{ReplyOptions, Session, Turn};
 
 const TIMED_TURNS: usize = 15;

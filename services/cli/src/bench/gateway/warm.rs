@@ -5,9 +5,10 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use futures::future::try_join_all;
 use reqwest::{Client, Url};
 
+use super::Args;
 use super::agent::{Agent, Timed};
 use super::server::Server;
-use super::{Args, Row, percentile, row};
+use crate::bench::report::{Row, percentile, row};
 use crate::output;
 
 /// A conversation then goes back to its first turn, so that its length stays near the one asked for.

@@ -26,7 +26,7 @@ pub struct Cases {
     pub suffix: usize,
     pub context: usize,
     pub batches: [usize; 2],
-    /// By default, what the weights leave.
+    /// The size of the HBM tier. By default it is what the weights leave.
     pub hbm_blocks: Option<usize>,
 }
 

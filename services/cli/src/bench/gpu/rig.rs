@@ -16,7 +16,7 @@ pub struct Reply {
 
 /// The sizes of an engine's tiers.
 pub struct Tiers<'a> {
-    /// By default, what the weights leave.
+    /// The size of the HBM tier. By default it is what the weights leave.
     pub hbm_blocks: Option<usize>,
     pub dram_blocks: usize,
     pub nvme_dir: Option<&'a Path>,

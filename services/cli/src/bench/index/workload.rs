@@ -77,7 +77,7 @@ impl Workload {
         workload
     }
 
-    /// In the order of their addresses.
+    /// The workers, in the order of their addresses.
     pub fn members(&self) -> Vec<Member> {
         let member = |worker| Member {
             address: address(worker),

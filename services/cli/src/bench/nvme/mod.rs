@@ -62,7 +62,7 @@ struct Scratch {
 }
 
 impl Scratch {
-    /// With room for at least `blocks`.
+    /// Makes folders for a tier with room for at least `blocks`.
     fn new(dirs: &[PathBuf], blocks: usize, block_bytes: usize) -> anyhow::Result<Self> {
         let share_bytes = padded(block_bytes).saturating_mul(blocks.div_ceil(dirs.len()) as u64);
         let folder = |dir: &PathBuf| {

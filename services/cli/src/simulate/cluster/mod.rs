@@ -2,31 +2,28 @@
 
 mod sweep;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use hearth_simulator::{
     cluster::{CAPACITY_TTFT, Outcome, Workload},
     plot::{Plot, Series},
-    trace::{DEFAULT_SPREAD, Trace},
 };
 use rayon::prelude::*;
 use serde_json::json;
 
 use self::sweep::{Axis, Point, Sweep};
+use super::TraceOptions;
 use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A trace file, or a folder of them
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: TraceOptions,
     #[command(flatten)]
     sweep: Sweep,
     /// Find the highest load at which the p90 TTFT is within 10 s
     #[arg(long, conflicts_with = "load")]
     capacity: bool,
-    /// Sessions with no recorded start begin at even steps over this time
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_SPREAD.as_secs() as u32)]
-    spread_seconds: u32,
     /// Write an SVG plot
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -37,8 +34,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let points = args.sweep.points()?;
-    let spread = Duration::from_secs(args.spread_seconds.into());
-    let workload = Workload::new(Trace::read_spread(&args.trace, spread)?)?;
+    let workload = Workload::new(args.trace.read()?)?;
     let simulate = |mut point: Point| {
         if args.capacity {
             let (load, outcome) = point.cluster.capacity(&workload)?.unzip();

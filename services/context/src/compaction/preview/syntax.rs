@@ -53,7 +53,7 @@ pub struct Units {
 }
 
 pub struct Definition {
-    /// From the line of its name.
+    /// The signature, which starts on the line of the definition's name.
     pub signature: Range<usize>,
     pub whole: Range<usize>,
     /// How many definitions it is in.

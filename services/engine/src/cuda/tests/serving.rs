@@ -15,19 +15,9 @@ fn pool_for(model: &Model) -> Pool {
 }
 
 fn ask(engine: &Engine, prompt: &[u32], max_tokens: usize) -> (Usage, Vec<Sampled>) {
-    let request = Request {
-        prompt: prompt.to_vec(),
-        scope: Scope::new("a"),
-        sampling: Sampling { top_logprobs: Some(engine.spec().vocabulary), ..Sampling::GREEDY },
-        max_tokens,
-        stop_tokens: Vec::new(),
-        ids: [].into(),
-        continuing: false,
-        idle: false,
-        splice: None,
-        generated_tokens: 0,
-        grammar: None,
-    };
+    let sampling = Sampling { top_logprobs: Some(engine.spec().vocabulary), ..Sampling::GREEDY };
+    let request =
+        Request { sampling, ..Request::new(prompt.to_vec(), Scope::new("a"), max_tokens) };
     let mut events = engine.submit(request, Stage::Whole).unwrap();
     let (mut usage, mut tokens) = (Usage::default(), Vec::new());
     while let Some(event) = events.blocking_recv() {

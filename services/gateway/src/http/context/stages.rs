@@ -21,7 +21,7 @@ use crate::{
 /// Anthropic's, for a window of 200,000 tokens.
 const DEFAULT_TRIGGER_TOKENS: usize = 150_000;
 const LEAST_TRIGGER_TOKENS: usize = 50_000;
-/// For counting tokens while no worker can say.
+/// The window that is assumed for counting tokens while no worker can name the real one.
 const ASSUMED_WINDOW_TOKENS: usize = 200_000;
 
 /// What prepares the next turn, once this one has its reply.
@@ -145,7 +145,7 @@ struct Found {
     key: Key,
     /// This turn's edits.
     entries: Vec<Entry>,
-    /// Of the first message that the remembered view lacked.
+    /// The digest of the first message that the remembered view lacked.
     next: Option<Digest>,
 }
 

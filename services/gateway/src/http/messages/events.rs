@@ -16,7 +16,7 @@ use crate::{
 pub struct Events {
     pub envelope: Envelope,
     open: Option<Open>,
-    /// Of the block that is open, or of the next.
+    /// The index of the content block that is open, or else of the next one.
     index: usize,
 }
 

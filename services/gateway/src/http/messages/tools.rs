@@ -18,13 +18,13 @@ const MAX_ANNOUNCED_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Toolbox {
-    /// Those that the vendor runs or defines, which the model is not offered.
+    /// The names of tools that the vendor runs or defines, which the model is not offered.
     pub skipped: Vec<String>,
     first: Vec<Arc<Tool>>,
     known: BTreeMap<String, Arc<Tool>>,
-    /// As of the last notice.
+    /// The tools on offer as of the last notice.
     offered: BTreeMap<String, Arc<Tool>>,
-    /// Since then. `None` is a removal.
+    /// The changes since the last notice. `None` is a removal.
     pending: BTreeMap<String, Option<Arc<Tool>>>,
     removed: BTreeSet<String>,
     has_changed: bool,

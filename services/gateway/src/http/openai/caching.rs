@@ -82,7 +82,7 @@ pub fn usage_details(usage: &v1::PromptUsage) -> Value {
     })
 }
 
-/// In the form of the Responses API.
+/// The usage in the form of the Responses API.
 pub fn response_usage(usage: &v1::PromptUsage, output_tokens: u32, thinking_tokens: u32) -> Value {
     json!({
         "input_tokens": usage.prompt_tokens,

@@ -109,8 +109,8 @@ impl History {
         self.messages.splice(..0, earlier);
     }
 
-    /// Also returns the places of the breakpoints. The first is the boundary, if it is in the system
-    /// prompt.
+    /// Returns the conversation and the places of its breakpoints. The first breakpoint ends the
+    /// static text, if it is in the system prompt.
     pub fn finish(mut self) -> (Conversation, Vec<Place>) {
         let is_system = |message: &&Message| message.role == Role::System;
         // A conversation needs one message, even if that is a system message.

@@ -28,10 +28,10 @@ pub struct Declared {
     parameters: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     strict: Option<bool>,
-    /// Of a custom tool's input.
+    /// The format of a custom tool's input.
     #[serde(skip_serializing_if = "Option::is_none")]
     format: Option<Value>,
-    /// Of a namespace.
+    /// The tools in a namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
     tools: Option<Vec<Declared>>,
 }
@@ -44,7 +44,7 @@ pub struct Origin {
     pub is_custom: bool,
 }
 
-/// By the name that the model knows. Plain functions have no entry.
+/// Where each tool came from, by the name that the model knows. Plain functions have no entry.
 #[derive(Default)]
 pub struct Origins(HashMap<String, Origin>);
 

@@ -56,7 +56,7 @@ pub struct ResponsesRequest {
 #[derive(Serialize)]
 pub struct Echo {
     instructions: Option<String>,
-    /// Those that the model is shown.
+    /// The tools that the model is shown.
     tools: Box<RawValue>,
     tool_choice: Value,
     parallel_tool_calls: bool,
@@ -163,7 +163,7 @@ impl ResponsesRequest {
         })
     }
 
-    /// Also returns the places of the breakpoints.
+    /// Returns the conversation and the places of its breakpoints.
     pub fn take_conversation(&mut self) -> Result<(Conversation, Vec<Place>), Error> {
         let mut history = mem::take(&mut self.history);
         if let Some(text) = self.instructions.take() {

@@ -31,7 +31,7 @@ pub struct Writer {
     echo: Echo,
     progress: Progress,
     open: Option<Item>,
-    /// Of tokens whose text is still held back.
+    /// The log-probabilities of tokens whose text is still held back.
     early_logprobs: Vec<Value>,
     sent_events: u64,
     pub report: Report,
