@@ -6,6 +6,7 @@
 # engines, given a Python environment that has one.
 # `make vllm-test VLLM_ENV=DIR` runs a gateway and workers beside two real vLLM servers.
 # `make compaction-test` runs 200 turns on the real model, and 5,000 on the simulated one.
+# `make seeds` runs 10,000 seeds of each fault simulation, and `make soak` a cluster under faults for 20 minutes.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 # `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
@@ -18,7 +19,7 @@ CARGO := env cargo
 
 .PHONY: run test compaction-test sdk-test python-tools cuda gpu-bundle rdma-test setup
 .PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test vllm-test sglang-test
-.PHONY: dist image image-cuda image-vllm chart-test kube-test
+.PHONY: dist image image-cuda image-vllm chart-test kube-test seeds soak
 
 run: setup
 	$(CARGO) run --release --locked -p hearth -- demo $(if $(MODEL),--model "$(MODEL)")
@@ -84,6 +85,16 @@ ENDLESS := $(CARGO) run --release --locked -p hearth -- bench compaction endless
 compaction-test: setup
 	$(ENDLESS)
 	$(ENDLESS) --sim-window 200000 --turns 5000 --dram 128MiB
+
+HEARTH_FAULT_SEEDS ?= 10000
+SEEDED := HEARTH_FAULT_SEEDS=$(HEARTH_FAULT_SEEDS) $(CARGO) test --release --locked --workspace
+
+seeds: setup
+	$(SEEDED) --test faults --test scripted -- every_replica_comes_to_know_the_truth campaign::
+
+soak:
+	deploy/setup.sh --pods
+	$(CARGO) test --release --locked -p hearth --test system soak:: -- --ignored
 
 cuda: setup
 	deploy/cuda.sh check

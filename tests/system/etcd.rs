@@ -38,7 +38,11 @@ fn program() -> PathBuf {
 
 impl EtcdServer {
     pub async fn start() -> Self {
-        Self::start_as("http", Vec::new()).await
+        Self::start_at(&lasting_address()).await
+    }
+
+    pub async fn start_at(address: &str) -> Self {
+        Self::start_as(format!("http://{address}"), Vec::new()).await
     }
 
     /// With the files `cert`, `key` and `ca` in `folder`. Its clients need a certificate.
@@ -46,11 +50,11 @@ impl EtcdServer {
         let files = [("cert", "cert"), ("key", "key"), ("trusted-ca", "ca")];
         let flags =
             files.map(|(flag, file)| format!("--{flag}-file={}", folder.join(file).display()));
-        Self::start_as("https", [&flags[..], &["--client-cert-auth".to_owned()]].concat()).await
+        let url = format!("https://{}", lasting_address());
+        Self::start_as(url, [&flags[..], &["--client-cert-auth".to_owned()]].concat()).await
     }
 
-    async fn start_as(scheme: &str, tls_flags: Vec<String>) -> Self {
-        let url = format!("{scheme}://{}", lasting_address());
+    async fn start_as(url: String, tls_flags: Vec<String>) -> Self {
         let mut etcd = Self { url, tls_flags, process: None };
         etcd.start_empty().await;
         etcd

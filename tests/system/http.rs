@@ -63,5 +63,5 @@ pub async fn metric(server: &Server, series: &str) -> u64 {
 pub async fn total(server: &Server, prefix: &str) -> u64 {
     let text = get(server, "/metrics").await.text().await.unwrap();
     let series = text.lines().filter(|line| line.starts_with(prefix));
-    series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap()).sum()
+    series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap() as u64).sum()
 }

@@ -34,6 +34,7 @@ mod sessions;
 mod sharing;
 mod simulate_cluster;
 mod simulate_pool;
+mod soak;
 mod telemetry;
 mod tenants;
 mod tls;

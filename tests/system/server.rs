@@ -157,7 +157,7 @@ impl Server {
         assert!(Command::new("prlimit").args(arguments).status().await.unwrap().success());
     }
 
-    fn process_id(&self) -> u32 {
+    pub fn process_id(&self) -> u32 {
         self.process.id().unwrap()
     }
 

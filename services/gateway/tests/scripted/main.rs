@@ -12,6 +12,8 @@ mod lifetime;
 mod memory;
 mod messages;
 mod rig;
+#[path = "../../../../tests/seeds.rs"]
+mod seeds;
 mod sessions;
 mod topology;
 mod worker;

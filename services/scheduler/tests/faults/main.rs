@@ -2,19 +2,16 @@
 //!
 //! At every tick, placements name only members and a long-paused worker is unreachable. Once the
 //! faults stop, every replica's index must come to equal the truth.
-//!
-//! `HEARTH_FAULT_SEED` is the first seed, and `HEARTH_FAULT_SEEDS` says how many to run.
 
 #![allow(clippy::unwrap_used)]
 
 mod cluster;
 mod network;
 mod replica;
+#[path = "../../../../tests/seeds.rs"]
+mod seeds;
 
-use std::{
-    io::Write,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
@@ -87,17 +84,9 @@ impl Simulation {
     }
 }
 
-fn variable(name: &str, default: u64) -> u64 {
-    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} is not a number"));
-    std::env::var(name).map_or(default, parse)
-}
-
 #[test]
 fn every_replica_comes_to_know_the_truth() {
-    let (first, count) = (variable("HEARTH_FAULT_SEED", 1), variable("HEARTH_FAULT_SEEDS", 16));
-    // Unlike `eprintln!`, this is shown when the test passes too.
-    writeln!(std::io::stderr(), "fault simulation: {count} seeds from {first}").unwrap();
-    for seed in (first..=u64::MAX).take(count as usize) {
+    for seed in seeds::seeds(16) {
         let outcome = std::panic::catch_unwind(|| Simulation::run(seed, None));
         if let Err(failure) = outcome.unwrap_or_else(|_| Err("a panic".into())) {
             panic!("HEARTH_FAULT_SEED={seed}: {failure}");
