@@ -1,13 +1,13 @@
 """The Messages API, through Anthropic's own package."""
 
 import json
-import uuid
 from collections.abc import Callable
 from typing import Any
 
 import anthropic
 import pytest
 from anthropic.types import Message, Usage
+from prompts import SLACK_TOKENS, fresh_text, user
 
 WEATHER = {
     "name": "get_weather",
@@ -23,7 +23,6 @@ WEATHER = {
 CLOCK = {"name": "get_time", "input_schema": {"type": "object"}}
 SHORT = {"type": "ephemeral"}
 HOUR = {"type": "ephemeral", "ttl": "1h"}
-BLOCK_TOKENS = 16
 
 
 def connect(url: str, key: str) -> anthropic.Anthropic:
@@ -38,21 +37,12 @@ def client(sim_url: str, api_key: str) -> anthropic.Anthropic:
     return connect(sim_url, api_key)
 
 
-def user(content: Any) -> dict[str, Any]:
-    return {"role": "user", "content": content}
-
-
 def echo(reply: Message) -> dict[str, Any]:
     return {"role": "assistant", "content": reply.content}
 
 
 def marked(text: str, marker: dict[str, str] | None) -> dict[str, Any]:
     return {"type": "text", "text": text, "cache_control": marker}
-
-
-def fresh_text() -> str:
-    """A few hundred tokens that no cache holds."""
-    return f"{uuid.uuid4()} " + "Keep the fire low and the kettle full. " * 30
 
 
 def request(**fields: Any) -> dict[str, Any]:
@@ -79,7 +69,7 @@ def called(reply: Message) -> list[str]:
     return [block.name for block in reply.content if block.type == "tool_use"]
 
 
-def results(reply: Message) -> dict[str, Any]:
+def results(reply: Message) -> Any:
     ids = [block.id for block in reply.content if block.type == "tool_use"]
     return user([{"type": "tool_result", "tool_use_id": id, "content": "9 °C"} for id in ids])
 
@@ -92,7 +82,7 @@ def prompt_tokens(usage: Usage) -> int:
 def assert_extends(later: Message, earlier: Message) -> None:
     """The earlier prompt and reply were both read from the cache, to within a block."""
     known = prompt_tokens(earlier.usage) + earlier.usage.output_tokens
-    assert (later.usage.cache_read_input_tokens or 0) >= known - BLOCK_TOKENS - 1
+    assert (later.usage.cache_read_input_tokens or 0) >= known - SLACK_TOKENS - 1
 
 
 def test_a_real_model_completes_a_streamed_tool_loop(model_url: str, api_key: str) -> None:
@@ -196,7 +186,7 @@ def test_the_input_counts_are_disjoint_and_add_up_to_the_count(client: anthropic
     short = cold.cache_creation.ephemeral_5m_input_tokens
     assert min(hour, short) > 200 and hour + short == cold.cache_creation_input_tokens
     assert 0 < cold.input_tokens < 32
-    assert (warm.cache_read_input_tokens or 0) >= count - BLOCK_TOKENS
+    assert (warm.cache_read_input_tokens or 0) >= count - SLACK_TOKENS
     assert warm.to_dict()["cached_by_tier"] == {"dram": warm.cache_read_input_tokens}
 
 

@@ -12,6 +12,7 @@ import pytest
 import test_anthropic
 import test_openai
 from anthropic.types.beta import BetaMessage
+from prompts import user
 
 WINDOW_TOKENS = 8192
 READ: Any = {"name": "read", "input_schema": {"type": "object"}}
@@ -56,10 +57,6 @@ def items(end: int) -> list[Any]:
         result = {"type": "function_call_output", "call_id": f"c{index}", "output": output(index)}
         listed += [call, result]
     return listed
-
-
-def user(content: Any) -> Any:
-    return {"role": "user", "content": content}
 
 
 def window(response: Any) -> Any:

@@ -1,7 +1,6 @@
 """Chat Completions and Responses, through OpenAI's own package."""
 
 import json
-import uuid
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseUsage
+from prompts import SLACK_TOKENS, fresh_text, user
 
 WEATHER: dict[str, Any] = {
     "name": "get_weather",
@@ -25,7 +25,6 @@ WEATHER: dict[str, Any] = {
 CLOCK: dict[str, Any] = {**WEATHER, "name": "get_time", "description": "Gives a city's time."}
 CHAT_TOOLS = [{"type": "function", "function": tool} for tool in (WEATHER, CLOCK)]
 TOOLS: list[Any] = [{"type": "function", **tool} for tool in (WEATHER, CLOCK)]
-BLOCK_TOKENS = 16
 
 
 class Verdict(pydantic.BaseModel):
@@ -47,15 +46,6 @@ def connect(url: str, key: str) -> openai.OpenAI:
 @pytest.fixture
 def client(sim_url: str, api_key: str) -> openai.OpenAI:
     return connect(sim_url, api_key)
-
-
-def user(content: Any) -> dict[str, Any]:
-    return {"role": "user", "content": content}
-
-
-def fresh_text() -> str:
-    """A few hundred tokens that no cache holds."""
-    return f"{uuid.uuid4()} " + "Keep the fire low and the kettle full. " * 30
 
 
 def request(**fields: Any) -> dict[str, Any]:
@@ -94,7 +84,7 @@ def results(response: Response) -> list[dict[str, Any]]:
 def assert_continues(earlier: Response, later: Response) -> None:
     """All whole blocks of the earlier prompt and reply were read from the cache."""
     cached_tokens = usage(later).input_tokens_details.cached_tokens
-    assert usage(earlier).total_tokens - BLOCK_TOKENS <= cached_tokens < usage(later).input_tokens
+    assert usage(earlier).total_tokens - SLACK_TOKENS <= cached_tokens < usage(later).input_tokens
 
 
 def test_a_streamed_chat_tool_loop_hits_the_cache_on_every_turn(client: openai.OpenAI) -> None:
@@ -105,7 +95,7 @@ def test_a_streamed_chat_tool_loop_hits_the_cache_on_every_turn(client: openai.O
         assert reply.choices[0].finish_reason == finish_reason
         assert reply.usage is not None and reply.usage.prompt_tokens_details is not None
         cached_tokens = reply.usage.prompt_tokens_details.cached_tokens or 0
-        assert earlier_tokens - BLOCK_TOKENS <= cached_tokens < reply.usage.prompt_tokens
+        assert earlier_tokens - SLACK_TOKENS <= cached_tokens < reply.usage.prompt_tokens
         earlier_tokens = reply.usage.total_tokens
         messages.append(reply.choices[0].message)
         for call in reply.choices[0].message.tool_calls or []:

@@ -11,7 +11,6 @@ import math
 import os
 import random
 import re
-import socket
 import statistics
 import subprocess
 import sys
@@ -22,6 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+
+from loopback import etcd_command, free_address
 
 TOLERANCE = 0.15
 # One token each in any common vocabulary.
@@ -60,11 +61,6 @@ class Turn:
     output_tokens: int
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def read(address: str, path: str) -> str:
     """Waits for up to a minute until the path is served."""
     for _ in range(600):
@@ -87,10 +83,7 @@ def start_cluster(
 
     log = None if args.verbose else subprocess.DEVNULL
     etcd, http, scheduler = f"http://{free_address()}", free_address(), free_address()
-    urls = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"]
-    start(
-        ["etcd", f"--data-dir={folder}/etcd", f"--listen-peer-urls=http://{free_address()}", *urls]
-    )
+    start(etcd_command(etcd, folder))
 
     engine, member = ENGINES[args.engine], [f"--etcd={etcd}", f"--model={args.model}"]
     workers, cores = (

@@ -10,23 +10,19 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import statistics
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+from loopback import etcd_command, free_address
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = 2
 FROZEN = 3
 
 Process = subprocess.Popen[str]
-
-
-def free_url() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def ready_line(process: Process) -> dict[str, str]:
@@ -42,12 +38,8 @@ class Cluster:
 
     def __init__(self, hearth: str, folder: Path, stack: contextlib.ExitStack) -> None:
         self.hearth, self.folder, self.stack, self.started = hearth, folder, stack, 0
-        self.etcd, peer = free_url(), free_url()
-        unpacked = Path.home() / ".cache/hearth/etcd"
-        flags = [f"--data-dir={folder / 'etcd'}", f"--initial-cluster=default={peer}"]
-        flags += [f"--listen-client-urls={self.etcd}", f"--advertise-client-urls={self.etcd}"]
-        flags += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-        self.spawn([str(unpacked) if unpacked.exists() else "etcd", *flags])
+        self.etcd = f"http://{free_address()}"
+        self.spawn(etcd_command(self.etcd, folder))
 
     def spawn(self, command: list[str]) -> Process:
         process = subprocess.Popen(
