@@ -16,7 +16,7 @@ impl Checksum {
     }
 
     /// From the XXH3-64 of the bytes, which a receiver can take while they arrive.
-    pub fn bind(id: &BlockId, bytes_hash: u64) -> Self {
+    pub(crate) fn bind(id: &BlockId, bytes_hash: u64) -> Self {
         Self(bytes_hash ^ XxHash3_64::oneshot(id.as_bytes()))
     }
 

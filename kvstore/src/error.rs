@@ -1,4 +1,4 @@
-//! What can fail. Trouble with stored blocks is not here: it is a miss.
+//! The pool's errors. A stored block that is lost or damaged is not among them: that is a miss.
 
 use std::{io, path::PathBuf};
 

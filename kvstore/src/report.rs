@@ -50,7 +50,7 @@ pub enum Departure {
 
 impl Departure {
     /// Every reason, in the order of their declaration.
-    pub const ALL: [Self; 6] =
+    pub(crate) const ALL: [Self; 6] =
         [Self::Evicted, Self::Unsaved, Self::Superseded, Self::Quota, Self::Purged, Self::Damaged];
 
     /// What labels and tables call it.

@@ -86,7 +86,7 @@ impl SimTier {
     }
 
     /// Takes a hint, as [`Pool::hint`](crate::Pool::hint) does.
-    pub fn hint(&mut self, hint: Hint, now: Duration) {
+    pub(crate) fn hint(&mut self, hint: Hint, now: Duration) {
         if self.eviction != Eviction::Lru {
             self.tree.hint(hint, now);
         }

@@ -97,7 +97,7 @@ impl<T> Slab<T> {
     }
 
     /// Lets the place be reused. The item lies there until then.
-    pub fn vacate(&mut self, handle: Handle) {
+    pub(crate) fn vacate(&mut self, handle: Handle) {
         self.vacant.push(handle);
     }
 

@@ -1,4 +1,4 @@
-//! What is said about a turn, as the pool takes it.
+//! Converts a gateway's hints about a turn between their messages and the pool's types.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Figures about the pool: from a pool's own report to messages, and sums of those over pools.
+//! Converts a pool's report into messages, and sums those messages over pools.
 
 use std::collections::BTreeMap;
 

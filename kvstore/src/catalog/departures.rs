@@ -1,5 +1,7 @@
-//! The blocks that have left a tier: counts of all, and the latest by name, so that a miss can be
-//! explained and a block that comes back can be noticed.
+//! Records the blocks that have left a tier.
+//!
+//! It counts all of them and remembers the latest by id, so that a miss can be explained and a
+//! block that comes back can be noticed.
 
 use std::time::Duration;
 

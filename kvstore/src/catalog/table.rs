@@ -1,4 +1,5 @@
-//! From an id to its handle, in five to eleven bytes a block: the id itself stays in its node.
+//! A hash table from a block's id to its handle. It costs five to eleven bytes a block, because the
+//! id itself stays in the block's node.
 
 use hashbrown::HashTable;
 

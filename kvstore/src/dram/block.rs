@@ -1,4 +1,4 @@
-//! A published block: what its pins, and the write to disk, share.
+//! A published block. Its pins and its write to disk all share this one value.
 
 use std::sync::OnceLock;
 

@@ -1,5 +1,5 @@
-//! Bounds the rate of writes. Over any stretch of time, they exceed it by at most two bursts and a
-//! block.
+//! Bounds the rate of writes to disk. Over any stretch of time, the bytes written exceed the bound
+//! by at most two bursts and a block.
 
 use std::{
     num::NonZeroU64,

@@ -1,5 +1,7 @@
-//! Brings blocks back from NVMe. A block is published only after its checksum has passed, and is read
-//! once however many ask for it: the others wait, holding nothing that anybody waits for.
+//! Brings blocks back from NVMe.
+//!
+//! A block is published only after its checksum has passed. It is read once, however many callers
+//! ask for it. The other callers wait, and meanwhile hold nothing that anybody else waits for.
 
 use super::{
     Hit, Pinned,

@@ -1,4 +1,4 @@
-//! Carries a turn's standing along when its chain is given to another pool.
+//! Carries what is known about a turn along with its chain, when that is given to another pool.
 
 use super::{Prospect, Retention, Slot, TurnId, Waiting, class::Phase, model::Stage};
 use crate::BlockId;

@@ -1,5 +1,7 @@
-//! Ties each new turn to the one that it continues. That one has returned, which is what the model
-//! learns from, and is superseded.
+//! Finds the earlier turn that a new turn continues.
+//!
+//! The earlier turn then counts as having returned, which is what the model learns from, and the
+//! new turn supersedes it.
 
 use super::{
     Followed, Retention, Slot, Turn, TurnId, Worth,

@@ -1,4 +1,4 @@
-//! Averages over all turns, which stand in for what is not known of one.
+//! Averages over all turns. They stand in for whatever is not known about a single turn.
 
 use std::time::Duration;
 
@@ -30,17 +30,17 @@ impl Traffic {
     }
 
     /// Notes what a waiting turn is worth at some age.
-    pub fn add_worth(&mut self, returns_per_second: f32, age: Duration) {
+    pub(crate) fn add_worth(&mut self, returns_per_second: f32, age: Duration) {
         self.log_yield.add((returns_per_second * age.as_secs_f32()).max(1e-9).ln());
     }
 
     /// The age at which a usual turn is worth as much.
-    pub fn equivalent_seconds(&self, returns_per_second: f32) -> f32 {
+    pub(crate) fn equivalent_seconds(&self, returns_per_second: f32) -> f32 {
         self.log_yield.get().map_or(FIRST_YIELD, f32::exp) / returns_per_second
     }
 
     /// Its worth after each way that it may stop, spread also over the time until it does.
-    pub fn worth_while_running(
+    pub(crate) fn worth_while_running(
         &self,
         model: &Model,
         class: &Class,

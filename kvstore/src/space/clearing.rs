@@ -1,9 +1,10 @@
 //! Chooses what to evict for a block that fits in no free span.
 //!
 //! Evicting in plain order would empty most of a tier of small blocks before a large gap appeared.
-//! So a victim takes its neighbours with it, and no more than the new block needs: of the windows
-//! around the first few victims, the one goes whose dearest block is cheapest. With one size, that
-//! is just the first victim.
+//! So a victim is evicted together with as many neighbours as the new block needs. Such a run of
+//! blocks is a *window*. Among the windows around the first few victims, the one whose most
+//! valuable block is worth least is chosen. If all blocks have one size, that is just the first
+//! victim.
 
 use std::{collections::BTreeSet, ops::Range, ptr};
 

@@ -1,4 +1,4 @@
-//! The one thing in which transports differ: how the bytes of a round get across.
+//! The trait behind which transports differ. A carrier moves the bytes of one round across.
 
 use std::{fmt, str::FromStr};
 

@@ -1,4 +1,4 @@
-//! What can fail. A block that is absent or damaged is not here: that is an answer.
+//! A transfer's errors. A block that is absent or damaged is not among them: that is an answer.
 
 use std::{io, net::SocketAddr};
 

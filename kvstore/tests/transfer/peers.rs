@@ -28,7 +28,7 @@ fn a_fetch_moves_only_what_the_pool_lacks_and_its_tail_can_be_looked_up() {
         let peers = Peers::new(pool.clone(), options(transport));
         let fetched = peers.fetch(&keys, &[holder(&node.address, 6)], &Cancel::new());
         assert_fetched(&fetched, &keys);
-        assert_eq!((fetched.moved_blocks, fetched.moved_bytes), (4, 4 * BLOCK_BYTES as u64));
+        assert_eq!(fetched.moved_blocks, 4);
         assert_eq!(received(&peers, &node.address), 4);
         assert_eq!(pool.lookup(&chain, &tokens).tokens(), tokens.len());
     }

@@ -6,9 +6,14 @@ use crate::table::Table;
 
 /// `text` with its control characters written out, except line feeds and tabs.
 pub fn printable(text: &str) -> String {
+    escape(text, |character| character.is_control() && !matches!(character, '\n' | '\t'))
+}
+
+/// `text` with the `chosen` characters written out, as in a Rust literal.
+pub fn escape(text: &str, chosen: impl Fn(char) -> bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
+        if chosen(character) {
             shown.extend(character.escape_default());
         } else {
             shown.push(character);

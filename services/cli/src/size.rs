@@ -1,4 +1,4 @@
-//! Sizes as operators write them, and the ones that suit this machine when they write none.
+//! Parses sizes as operators write them, and picks defaults that suit this machine.
 
 use std::str::FromStr;
 

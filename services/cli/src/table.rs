@@ -1,4 +1,5 @@
-//! Aligned columns. A cell is one line of plain text, whoever chose it.
+//! Lays out tables in aligned columns. Each cell is shown as one line of plain text, whatever
+//! characters it holds.
 
 use std::io::{self, IsTerminal};
 
@@ -63,16 +64,13 @@ impl Table {
 
 /// `text` with all that could move the cursor or reorder a line written out.
 pub fn one_line(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        let is_directional = matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || is_directional {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
+    crate::output::escape(text, |character| character.is_control() || is_directional(character))
+}
+
+/// Whether it is one of Unicode's marks for the direction of text, or a line or paragraph separator.
+fn is_directional(character: char) -> bool {
+    matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Hosts differ at their starts, and ports and ids at their ends.

@@ -1,5 +1,7 @@
-//! The purges that a process has heard of. They only ever merge, so members may hear of them in any
-//! order, more than once, and from etcd, each other or their own disks.
+//! The purges that a process has heard of.
+//!
+//! Sets of purges are only ever merged. So a member may hear of a purge in any order, more than
+//! once, and from etcd, another member or its own disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

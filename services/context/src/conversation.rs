@@ -22,7 +22,7 @@ pub struct Conversation {
 
 impl Conversation {
     /// A lower bound on the size of the rendered prompt.
-    pub fn text_bytes(&self) -> usize {
+    pub(crate) fn text_bytes(&self) -> usize {
         let system = self.system.iter().map(|section| section.text.len());
         let tools = self.tools.iter().map(|tool| tool.name.len() + tool.description.len());
         system.chain(tools).chain(self.messages.iter().map(Message::text_bytes)).sum()

@@ -1,4 +1,5 @@
-//! Where the tokens of a prompt have gone once some of its messages are shortened.
+//! Finds which stretches of a prompt's tokens survive, and where they then stand, once some of its
+//! messages are shortened. A cache edit moves the KV of those stretches.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! A message, and what it means: two that have one digest are the same to the cache.
+//! A message and its digest. Two messages with the same digest mean the same, and the cache treats
+//! them as one.
 
 use std::borrow::Cow;
 

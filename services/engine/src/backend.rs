@@ -1,5 +1,7 @@
-//! Choosing what an engine computes with. Loading comes before starting, since the pool in
-//! between needs the size of a block.
+//! Chooses what an engine computes with.
+//!
+//! Loading a model and starting its engine are two steps, because the pool is opened in between and
+//! needs the size of a block.
 
 use std::path::Path;
 

@@ -1,11 +1,10 @@
-//! Who is calling, and whether they may now. gRPC metadata are HTTP headers, so both protocols ask
-//! here.
+//! Finds out who is calling, and whether they are within their rate. gRPC metadata are HTTP
+//! headers, so this serves both protocols.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::time::Instant;
 
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use hearth_cluster::Tenants;
-use parking_lot::Mutex;
 
 use crate::{Gateway, error::Error};
 
@@ -49,7 +48,7 @@ impl Gateway {
     pub(crate) fn admit(&self, tenant: &TenantName) -> Result<(), Error> {
         tracing::Span::current().record("tenant", tenant.as_str());
         self.tenants.admit(tenant.as_str(), Instant::now()).map_err(|over| {
-            self.refusals.count(tenant);
+            self.metrics.count_rate_limited(tenant);
             Error::OverRate(over)
         })
     }
@@ -63,27 +62,4 @@ fn keys(headers: &HeaderMap) -> [Option<&str>; 2] {
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map(|(_, key)| key.trim());
     [bearer, header("x-api-key")]
-}
-
-/// How often each tenant has been over its rate. Only configured tenants have a rate, which bounds it.
-#[derive(Default)]
-pub struct Refusals(Mutex<BTreeMap<String, u64>>);
-
-impl Refusals {
-    fn count(&self, tenant: &TenantName) {
-        *self.0.lock().entry(tenant.0.clone()).or_default() += 1;
-    }
-
-    /// The counts in Prometheus's text format. A tenant's name has no control characters to escape.
-    pub fn metrics(&self) -> String {
-        const NAME: &str = "hearth_rate_limited_requests_total";
-        let mut text = format!(
-            "# HELP {NAME} Requests refused for their tenant's rate.\n# TYPE {NAME} counter\n"
-        );
-        for (tenant, count) in self.0.lock().iter() {
-            let tenant = tenant.replace('\\', "\\\\").replace('"', "\\\"");
-            text += &format!("{NAME}{{tenant=\"{tenant}\"}} {count}\n");
-        }
-        text
-    }
 }

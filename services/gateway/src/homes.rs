@@ -1,8 +1,9 @@
-//! Finds the one gateway that has a session, by asking the others. etcd has no part in it.
+//! Finds a session's *home*, the one gateway that stores it, by asking the other gateways. etcd has
+//! no part in it.
 //!
-//! An id gets no second home: its creator holds a claim on it while every other gateway, running or
-//! not, must say that it neither has nor claims it. Calls go to internal ports, which forward
-//! nothing, so none makes a second hop.
+//! An id never gets a second home. Its creator holds a claim on the id while it asks every other
+//! gateway, and each must answer that it neither has nor claims that id. Calls go to internal
+//! ports, which forward nothing, so no call makes a second hop.
 
 use std::{
     collections::{HashMap, HashSet},

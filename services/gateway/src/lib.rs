@@ -38,8 +38,8 @@ use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
+pub use crate::{cache::Prices, compaction::Policies};
 use crate::{
-    auth::Refusals,
     grpc::Port,
     homes::Homes,
     http::ResponseStore,
@@ -51,7 +51,6 @@ use crate::{
     store::Store,
     turn::Pipeline,
 };
-pub use crate::{cache::Prices, compaction::Policies};
 
 /// What a gateway serves, and where it finds the rest of the cluster.
 pub struct Config {
@@ -105,7 +104,6 @@ pub enum OpenError {
 pub struct Gateway {
     model: Arc<str>,
     tenants: Tenants,
-    refusals: Arc<Refusals>,
     router: Arc<Router>,
     metrics: Arc<Metrics>,
     pipeline: Arc<Pipeline>,
@@ -141,7 +139,6 @@ impl Gateway {
         Ok(Self {
             model: config.model.into(),
             tenants: config.tenants,
-            refusals: Arc::default(),
             more_metrics: Arc::default(),
             _quotas: Arc::new(AbortOnDropHandle::new(tokio::spawn(nodes.clone().keep_quotas()))),
             responses,

@@ -28,6 +28,7 @@ pub struct Metrics {
     by_tenant: Registry,
     tenant_prompt_tokens: Family<Label, Counter>,
     tenant_cached_tokens: Family<Label, Counter>,
+    rate_limited: Family<Label, Counter>,
     running_turns: Gauge,
     inter_token_seconds: Histogram,
     turns: Family<Label, Counter>,
@@ -48,7 +49,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("hearth");
-        let mut by_tenant = Registry::with_prefix("hearth_tenant");
+        let mut by_tenant = Registry::with_prefix("hearth");
         let metrics = Self {
             turns: registry.add_new("turns", "Turns, by how they ended"),
             prompt_tokens: registry.add_new("prompt_tokens", "Prompt tokens, cached or not"),
@@ -88,9 +89,11 @@ impl Metrics {
                 // From 1 ms to 4 s.
                 Histogram::new(exponential_buckets(0.001, 2.0, 13)),
             ),
-            tenant_prompt_tokens: by_tenant.add_new("prompt_tokens", "Prompt tokens"),
+            tenant_prompt_tokens: by_tenant.add_new("tenant_prompt_tokens", "Prompt tokens"),
             tenant_cached_tokens: by_tenant
-                .add_new("cached_tokens", "Prompt tokens that were not computed"),
+                .add_new("tenant_cached_tokens", "Prompt tokens that were not computed"),
+            rate_limited: by_tenant
+                .add_new("rate_limited_requests", "Requests refused for their tenant's rate"),
             registry,
             by_tenant,
         };
@@ -134,6 +137,10 @@ impl Metrics {
         }
     }
 
+    pub fn count_rate_limited(&self, tenant: &TenantName) {
+        self.rate_limited.get_or_create(&[("tenant", tenant.as_str().to_owned())]).inc();
+    }
+
     pub fn count_failover(&self) {
         self.failovers.inc();
     }
@@ -142,6 +149,8 @@ impl Metrics {
         let tenant = [("tenant", tenant.as_str().to_owned())];
         self.tenant_prompt_tokens.get_or_create(&tenant).inc_by(usage.prompt_tokens.into());
         self.tenant_cached_tokens.get_or_create(&tenant).inc_by(usage.cached_tokens.into());
+        // The series starts at zero, so that Prometheus sees the first refusal as an increase.
+        self.rate_limited.get_or_create(&tenant).inc_by(0);
         Span::current()
             .record("prompt_tokens", i64::from(usage.prompt_tokens))
             .record("cached_tokens", i64::from(usage.cached_tokens));

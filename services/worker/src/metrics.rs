@@ -1,4 +1,5 @@
-//! What a worker reports to Prometheus. The only open label is the address of a member.
+//! What a worker reports to Prometheus. Labels come from fixed sets, except for the addresses of
+//! other members.
 
 use std::{fmt, sync::atomic::AtomicU64};
 

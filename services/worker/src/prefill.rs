@@ -1,7 +1,7 @@
-//! Computes prompts here, and serves that to decoders.
+//! The prefill service: computes prompts on this worker, for decode workers.
 //!
-//! The response stream says how far the blocks can be pulled, and then owns the pins of the
-//! hand-off. However the decoder goes away, they go with it.
+//! The response stream first says how many blocks can be pulled, and then owns the pins of the
+//! hand-off. So the pins are released however the decoder goes away.
 
 use std::time::Duration;
 

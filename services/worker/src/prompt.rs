@@ -1,4 +1,5 @@
-//! A job's prompt, whole again and checked: its block ids are those that this worker derives.
+//! Restores a job's whole prompt from the part that was sent, and checks that its block ids are
+//! those that this worker derives.
 //!
 //! Only what is new is hashed. The start was checked when it first came, and its last id names it.
 

@@ -1,6 +1,7 @@
-//! The changes of all of a worker's blocks: its pool's, and those in vLLM's own cache.
+//! Merges the changes of a worker's pool with those of vLLM's own cache.
 //!
-//! A snapshot replaces everything that a scheduler knows, so one of either is one of both.
+//! A snapshot replaces everything that a scheduler knows of the worker. So when either source needs
+//! a snapshot, both send one.
 
 use hearth_kvstore::{BlockEvent, Changes, Pool};
 use tokio::sync::broadcast::{Receiver, error::TryRecvError};

@@ -1,8 +1,9 @@
-//! Lets turns rank a tree's chains.
+//! Ranks a tree's chains by the turns that may return to them.
 //!
-//! A turn claims one block: the last of its chain that is here. When that block leaves, the claim
-//! passes to its parent, unless a better one is there. So a hint costs a few steps however long the
-//! chain, and a shared prefix goes by the most valuable of its users. A claim pins nothing.
+//! A turn claims one block: the last of its chain that is in this tier. When that block leaves, the
+//! claim passes to its parent, unless the parent has a better one. So a hint costs a few steps
+//! however long the chain is, and a shared prefix is ranked by the most valuable turn that uses it.
+//! A claim pins nothing.
 
 use std::time::Duration;
 

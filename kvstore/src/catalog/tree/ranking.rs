@@ -1,6 +1,8 @@
-//! A tree's eviction order. It is merged from two heaps: one of blocks by their last use, and one
-//! of claimed ends of chains by their worth, which is read as the last use of a block that is worth as
-//! much. Time passing thus moves nothing in either.
+//! A tree's eviction order, which is merged from two heaps.
+//!
+//! One heap orders blocks by their last use. The other orders the claimed ends of chains by their
+//! worth. To compare the two, a worth is converted to the last use of an unclaimed block that would
+//! be worth as much. So nothing has to move in either heap as time passes.
 
 use std::{cmp::Reverse, collections::BinaryHeap, iter};
 

@@ -33,8 +33,6 @@ pub struct Fetched {
     pub blocks: Vec<Pinned>,
     /// The blocks that this call itself took from peers.
     pub moved_blocks: usize,
-    /// Their bytes.
-    pub moved_bytes: u64,
     /// The time spent on peers.
     pub elapsed: Duration,
 }
@@ -124,7 +122,6 @@ impl Peers {
         Fetched {
             blocks: blocks.into_iter().map_while(here).collect(),
             moved_blocks,
-            moved_bytes: (moved_blocks * block_bytes) as u64,
             elapsed: started.elapsed(),
         }
     }

@@ -1,7 +1,8 @@
 //! Fetches models into the standard Hugging Face cache.
 //!
-//! All files come from one commit. The tokenizer comes after the optional files and the weights come
-//! last, so a bad name or architecture fails at once, and a snapshot that looks complete is.
+//! All files come from one commit. The tokenizer comes after the optional files, and the weights
+//! come last. So a bad name or architecture fails at once, and a snapshot that has the required
+//! files also has every optional one that exists.
 
 use std::path::PathBuf;
 

@@ -1,5 +1,5 @@
-//! From a `--model` value to a folder that holds every file needed. A model that is already on disk
-//! costs no network call.
+//! Turns a `--model` value into a folder that holds every file needed. A model that is already on
+//! disk costs no network call.
 
 mod hub;
 

@@ -1,4 +1,5 @@
-//! `hearth sessions`: the gRPC sessions on all gateways, of one tenant or for an operator of each.
+//! `hearth sessions`: lists the gRPC sessions on all gateways. A tenant sees its own, and an
+//! operator sees every tenant's.
 
 use hearth_kvstore::TenantId;
 use hearth_proto::v1::session_service_client::SessionServiceClient;

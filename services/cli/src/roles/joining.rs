@@ -1,4 +1,5 @@
-//! How a process of its own finds its cluster, proves that it belongs, and is found.
+//! The flags and ports with which a gateway, a scheduler or a worker finds its cluster, proves that
+//! it belongs there, and can be reached by the other members.
 
 use hearth_cluster::{ClusterSecret, ClusterView, Etcd, Peers, Tls};
 

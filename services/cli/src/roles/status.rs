@@ -1,4 +1,5 @@
-//! The port for probes and metrics. It is served from the start, so that a long one looks alive.
+//! The port for probes and metrics. It is served from launch, so that a process looks alive during
+//! a long start.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

@@ -1,7 +1,8 @@
-//! Purges in etcd, from where a member that was down learns of them before it serves.
+//! Keeps the cluster's purges in etcd, so that a member that was down learns of them before it
+//! serves.
 //!
-//! Each has a key of its own, so no write can undo another. Gateways keep them on disk too, and put
-//! back those that etcd has lost.
+//! Each purge has a key of its own, so no write can undo another. Gateways keep them on disk too,
+//! and put back those that etcd has lost.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;

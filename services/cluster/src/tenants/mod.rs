@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
 
 pub use self::access::{Access, Quota, Tenant, TenantsError};
 use self::rate::Meter;
@@ -26,7 +25,6 @@ const DEFAULT_TENANT: &str = "default";
 #[derive(Clone, Default)]
 pub struct Tenants {
     table: Arc<RwLock<Table>>,
-    changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -73,7 +71,6 @@ impl Tenants {
         }
         *table = next;
         drop(table);
-        self.changes.send_replace(());
         Ok(())
     }
 
@@ -124,11 +121,6 @@ impl Tenants {
     pub fn quotas(&self) -> Vec<(String, Quota)> {
         let table = self.table.read();
         table.accounts.iter().map(|(name, account)| (name.clone(), account.quota)).collect()
-    }
-
-    /// Tells of each later [`replace`](Self::replace).
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
     }
 }
 

@@ -68,11 +68,9 @@ fn a_new_key_replaces_the_old_and_does_not_refill_the_rate() {
     let rate = Some(Rate { per_minute: NonZeroU32::MIN, burst: NonZeroU32::MIN });
     let with_key = |key| access(&[Tenant { rate, ..tenant("red", &[key]) }], &[]);
     let (tenants, now) = (Tenants::new(&with_key("old")).unwrap(), Instant::now());
-    let changes = tenants.changes();
     tenants.admit("red", now).unwrap();
 
     tenants.clone().replace(&with_key("new")).unwrap();
-    assert!(changes.has_changed().unwrap());
     assert_eq!(tenants.authenticate(Some("old")), None);
     assert_eq!(tenants.authenticate(Some("new")).unwrap(), "red");
     assert_eq!(tenants.admit("red", now).unwrap_err().wait.as_secs(), 60);

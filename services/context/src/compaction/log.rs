@@ -1,5 +1,7 @@
-//! The decision log. An entry holds all the text that it puts in the view, but for one placeholder,
-//! so it means the same to every replica and every later build.
+//! The decision log, which records each step of compaction.
+//!
+//! An entry holds all the text that it puts in the view, except the fixed placeholder for a cleared
+//! result. So it means the same to every replica and to every later build.
 
 use serde::{Deserialize, Serialize};
 

@@ -20,6 +20,7 @@ mod preview;
 mod reactive;
 mod recap;
 mod restoration;
+mod shown;
 mod summary;
 mod view;
 mod wording;
@@ -35,8 +36,9 @@ use self::meter::Meter;
 pub use self::policy::{Limits, Policy};
 pub use self::preview::preview;
 pub use self::reactive::Unfit;
+pub use self::shown::{ResultState, ShownResult};
 pub use self::summary::{Occasion, SummaryRequest};
-pub use self::view::{ResultState, ShownResult, View};
+pub use self::view::View;
 use crate::Renderer;
 
 /// The stages, for one model, window and policy.

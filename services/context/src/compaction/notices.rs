@@ -1,5 +1,8 @@
-//! What was announced in messages that a cut drops, and still holds: the tools, the volatile
-//! sections, the date and the list of agents. The list of skills and other attachments are let go.
+//! Carries announcements across a cut.
+//!
+//! When messages are dropped, what they announced may still hold: the tools, the volatile sections,
+//! the date and the list of agents. Those are announced again. The list of skills and other
+//! attachments are not.
 
 use std::collections::BTreeMap;
 

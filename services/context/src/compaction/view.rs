@@ -2,16 +2,15 @@
 //!
 //! It holds nothing that is out of view, so its size follows the window and not the session's age.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::meter::{Framing, Size};
-use super::{Decision, Entry, PartAt, wording};
+use super::{Decision, Entry, PartAt, ResultState, wording};
 use crate::topology::Notice;
-use crate::{Conversation, Message, Part, Role, ToolCall, ToolResult};
+use crate::{Conversation, Message, Part, Role};
 
 /// After this many failed summaries in a row, only a client can ask for another.
 const MAX_FAILURES: u32 = 3;
@@ -37,41 +36,8 @@ pub(super) struct Opening {
 pub(super) struct Item {
     pub message: Message,
     /// The parts that are no longer whole.
-    edits: Vec<(usize, ResultState)>,
+    pub edits: Vec<(usize, ResultState)>,
     pub size: OnceLock<Size>,
-}
-
-/// What has happened to a result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ResultState {
-    /// It has not been sent yet.
-    Fresh,
-    /// It was sent whole, so the budget leaves it alone.
-    Frozen,
-    /// A preview stands for it.
-    Replaced,
-    /// A placeholder stands for it.
-    Cleared,
-}
-
-/// A tool's result in the view.
-#[derive(Clone, Copy, Debug)]
-pub struct ShownResult<'a> {
-    /// Where the whole of it is.
-    pub part: PartAt,
-    /// It, as it is shown.
-    pub result: &'a ToolResult,
-    /// The call that it answers, if that is in view.
-    pub call: Option<(PartAt, &'a ToolCall)>,
-    /// What has happened to it.
-    pub state: ResultState,
-}
-
-impl<'a> ShownResult<'a> {
-    /// Empty if its call is not in view.
-    pub fn tool(&self) -> &'a str {
-        self.call.map_or("", |(_, call)| &call.name)
-    }
 }
 
 impl Item {
@@ -97,22 +63,19 @@ impl View {
         Self { opening, recap: Item::recap("", &[]), start, items, failures: 0 }
     }
 
-    /// The view after `messages`, which are the history from `start` on. `start` is 0 or an entry's
-    /// [`Entry::start`], and entries from before it may be left out.
-    pub fn replay(
-        opening: Conversation,
-        start: usize,
-        messages: impl IntoIterator<Item = Message>,
-        log: &[Entry],
-    ) -> Self {
-        let mut view = Self::starting_at(opening, start);
-        let (mut messages, mut log) = (messages.into_iter(), log.iter().peekable());
+    /// Takes the history's next `messages`, and applies each entry of `log` where it was written.
+    /// The entries that belong after later messages are left in `log`.
+    pub fn replay(&mut self, messages: impl IntoIterator<Item = Message>, log: &mut &[Entry]) {
+        let mut messages = messages.into_iter();
         loop {
-            while let Some(entry) = log.next_if(|entry| entry.at <= view.len()) {
-                view.apply(entry);
+            while let Some((entry, rest)) = log.split_first()
+                && entry.at <= self.len()
+            {
+                self.apply(entry);
+                *log = rest;
             }
-            let Some(message) = messages.next() else { return view };
-            view.push(message);
+            let Some(message) = messages.next() else { return };
+            self.push(message);
         }
     }
 
@@ -194,28 +157,6 @@ impl View {
         items.iter().map(|item| item.message.clone()).collect()
     }
 
-    /// The results in view, oldest first.
-    pub fn results(&self) -> Vec<ShownResult<'_>> {
-        let fresh_start = self.fresh_start();
-        let (mut calls, mut results) = (HashMap::new(), Vec::new());
-        for (at, part) in self.parts() {
-            match part {
-                Part::Call(call) => drop(calls.insert(call.id.as_str(), (at, call))),
-                Part::Result(result) => {
-                    let is_sent = at.message < fresh_start;
-                    let whole = if is_sent { ResultState::Frozen } else { ResultState::Fresh };
-                    let edits = &self.item(at.message).edits;
-                    let edit = edits.iter().rfind(|(part, _)| *part == at.part);
-                    let state = edit.map_or(whole, |(_, state)| *state);
-                    let call = calls.get(result.call_id.as_str()).copied();
-                    results.push(ShownResult { part: at, result, call, state });
-                }
-                Part::Text(_) | Part::Thinking(_) => {}
-            }
-        }
-        results
-    }
-
     /// The opening, the recap and the messages in `from..until`.
     pub(super) fn between(&self, from: usize, until: usize) -> Conversation {
         let mut conversation = self.opening.conversation.clone();
@@ -249,7 +190,7 @@ impl View {
         last_reply.map_or(self.start, |(index, _)| index + 1)
     }
 
-    /// Changes with each cut.
+    /// A digest of the recap and the start, which changes with each cut.
     pub(super) fn basis(&self) -> u64 {
         xxh3_64_with_seed(self.recap.message.text().as_bytes(), self.start as u64)
     }

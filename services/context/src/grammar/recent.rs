@@ -1,7 +1,7 @@
-//! What was lately made from a text, in bounded memory.
+//! A small cache of values that were recently made from a text, such as compiled grammars.
 //!
-//! There are two generations. When the newer one is full the older is dropped, and an entry that
-//! is used moves to the newer.
+//! There are two generations. When the newer one is full the older is dropped, and an entry that is
+//! used moves to the newer.
 
 use std::collections::HashMap;
 use std::mem;

@@ -1,4 +1,5 @@
-//! Lists of agents and skills. They change as plug-ins come and go, so they are attachments.
+//! Writes the lists of agents and skills. They change as plug-ins come and go, so they are attached
+//! to a message and kept out of the prefix.
 
 use super::Notice;
 

@@ -1,4 +1,5 @@
-//! The model sees no call ids, so only their order pairs results with calls.
+//! Puts tool results in the order of their calls. The model sees no call ids, so only that order
+//! pairs them.
 
 use std::{collections::HashMap, mem};
 

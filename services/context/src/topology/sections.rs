@@ -130,11 +130,6 @@ impl Sections {
         Ok(sections)
     }
 
-    /// The system prompt, which no update changes.
-    pub fn system(&self) -> Vec<Section> {
-        self.system.clone()
-    }
-
     /// The system prompt, and apart from it the little that updates need.
     pub fn split(mut self) -> (Vec<Section>, Self) {
         (std::mem::take(&mut self.system), self)

@@ -18,11 +18,6 @@ impl ToolSet {
         Self(tools.iter().map(|tool| (tool.name.clone(), tool.digest())).collect())
     }
 
-    /// How many tools there are.
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
     /// Whether there is no tool.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

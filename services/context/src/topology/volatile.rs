@@ -1,5 +1,7 @@
-//! Finds what keeps a text from being shared between users or days. It is only reported: an HTTP
-//! client has not said that the model can do without it.
+//! Finds the dates and per-user paths that keep a text from being shared between days or users.
+//!
+//! They are only reported and never rewritten, since an HTTP client has not said that the model can
+//! do without them.
 
 use std::ops::Range;
 use std::sync::LazyLock;

@@ -18,8 +18,12 @@ fn volatile() -> Lifetime {
     Lifetime::Volatile { reason: "it follows the work tree".into() }
 }
 
+fn system(sections: &Sections) -> Vec<hearth_context::Section> {
+    sections.clone().split().0
+}
+
 fn texts(sections: &Sections) -> Vec<String> {
-    sections.system().into_iter().map(|section| section.text).collect()
+    system(sections).into_iter().map(|section| section.text).collect()
 }
 
 #[test]
@@ -31,7 +35,7 @@ fn the_strongest_source_wins_and_the_append_section_follows_it() {
         let sections = Sections::fix(&all, TODAY).unwrap();
         assert_eq!(texts(&sections), [format!("{source:?}"), "append".into()]);
         // Or the renderer would move it before the boundary.
-        assert!(!sections.system()[1].is_static);
+        assert!(!system(&sections)[1].is_static);
     }
 }
 

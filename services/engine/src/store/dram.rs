@@ -1,4 +1,4 @@
-//! Computing on the pool's own blocks.
+//! The store of a CPU engine, which computes directly on the pool's blocks in DRAM.
 
 use hearth_kvstore::{
     BlockId, BlockKey, Chain, Pinned, Pool, PoolFull, Prefix, Tier, Token, Writing, hbm::Hbm,

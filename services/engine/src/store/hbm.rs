@@ -1,4 +1,5 @@
-//! Computing on slots of the HBM tier, which kernels reach by their addresses.
+//! The store of a GPU engine, which computes on slots of the HBM tier. Kernels reach them by their
+//! addresses.
 
 use hearth_kvstore::{
     BlockId, BlockKey, Chain, Pool, PoolFull, Tier, Token,

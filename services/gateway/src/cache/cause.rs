@@ -1,4 +1,5 @@
-//! The causes of a miss, and the words for them. A client's names are quoted, and its text never is.
+//! The causes of a miss, and the words that explain them. An explanation may quote the name of a
+//! client's section or tool, but never its text.
 
 use std::collections::BTreeSet;
 

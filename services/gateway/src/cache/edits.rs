@@ -1,7 +1,8 @@
-//! The cache edits that a stored session's prompt is keyed through.
+//! Tracks the cache edits that enter the block keys of a stored session's prompt.
 //!
-//! A prompt inherits those of the session's last turn, as far as it starts alike. They are kept only
-//! with that turn's block ids, so a gateway that has forgotten those computes the prompt exactly.
+//! A prompt inherits the edits of the session's last turn, as far as the two prompts start alike.
+//! Edits are kept only with that turn's block ids, so a gateway that has forgotten those ids
+//! computes the prompt exactly.
 
 use std::sync::Arc;
 

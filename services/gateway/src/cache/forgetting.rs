@@ -1,6 +1,7 @@
 //! Takes a purged tenant or session out of the gateway's memory.
 //!
-//! Prompts and tools have no one owner, so those stay that a turn of another session still uses.
+//! Prompts and tools have no single owner, so they stay if a turn of another session still uses
+//! them.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! How far into a prompt each TTL reaches, and what that makes of the turn's usage.
+//! Works out how far into a prompt each TTL reaches, and splits the turn's written tokens by TTL.
 
 use hearth_context::{Prompt, Renderer};
 use hearth_proto::v1;

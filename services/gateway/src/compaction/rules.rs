@@ -1,4 +1,5 @@
-//! Which stages run: the `[compaction]` table, then a tenant's table in it, then a session's settings.
+//! Decides which stages run, from three layers: the `[compaction]` table, a tenant's table within
+//! it, and a session's settings.
 //!
 //! Each layer overrides the one before, except that none can make a summary come later.
 

@@ -1,6 +1,8 @@
-//! All the stages of one turn, which waits for a model only when nothing else makes room.
+//! Runs the stages of compaction before one turn. The turn waits for a summary only when nothing
+//! else makes room.
 //!
-//! With prewarming on, the prefix is changed below the threshold only for a view whose KV is there.
+//! With prewarming on, a prefix that is still below the threshold is changed only if the KV of the
+//! new view has already been computed.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! What agents say in headers about a request, and what they are told there about its tools.
+//! Reads the headers in which agents name their session or subagent, and writes the header that
+//! lists skipped tools.
 
 use axum::{
     http::{HeaderMap, HeaderValue},

@@ -1,4 +1,5 @@
-//! Probes and metrics. Series that name tenants are only for the port of their own, or an operator.
+//! The gateway's probes and metrics. Series that name tenants are served only on the `--metrics`
+//! port, or to an operator.
 
 use std::time::Duration;
 
@@ -49,8 +50,5 @@ async fn metrics(gateway: Gateway, names_tenants: bool) -> Result<impl IntoRespo
     let mut text = text.map_err(|error| Error::Internal(error.to_string()))?;
     text += &gateway.router.view().metrics();
     text.extend(gateway.more_metrics.get().map(|encode| encode()));
-    if names_tenants {
-        text += &gateway.refusals.metrics();
-    }
     Ok(([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
 }

@@ -1,4 +1,4 @@
-//! Which gateways an operator means.
+//! Works out which gateways an operator has asked to drain.
 
 use hearth_cluster::Replica;
 use hearth_proto::v1::retire_gateways_request::Choice;

@@ -1,7 +1,7 @@
-//! Gets a parcel to its heir exactly once.
+//! Gets a parcel of sessions to its *heir*, the gateway that takes them over, exactly once.
 //!
-//! From the moment that a departure is written, only the heir can say whose the sessions are. So it
-//! is asked for as long as that takes, or until its record is deleted from etcd.
+//! Once the sender has recorded a parcel's departure, only the heir can say which of the two has
+//! the sessions. So the heir is asked until it answers, or until its record is deleted from etcd.
 
 use std::{
     sync::{Arc, atomic::Ordering},

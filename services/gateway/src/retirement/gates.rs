@@ -1,6 +1,6 @@
-//! Keeps a session from moving under a call that is being answered here, and the reverse.
+//! Keeps a session's move and the calls to that session from overlapping.
 //!
-//! A gate is fair: calls that come while a move waits for it are let in as soon as that ends or
+//! A gate is fair. Calls that arrive while a move is waiting are let in as soon as the move ends or
 //! gives up.
 
 use std::{

@@ -1,6 +1,7 @@
 //! Moves every session away, in parcels, to each of the other gateways in turn.
 //!
-//! A family leaves between its turns. One that stays busy is let go on, and tried again.
+//! A *family*, which is a session with all its forks, moves only between turns. A family that stays
+//! busy is left to go on, and is tried again later.
 
 use std::{
     collections::VecDeque,

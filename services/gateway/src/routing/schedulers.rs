@@ -1,6 +1,7 @@
 //! The gateway's calls to the scheduler replicas.
 //!
-//! Any replica will do. Prompts that begin alike keep to one, which so sees forks arrive together.
+//! Any replica can place any prompt. Prompts that begin alike go to the same replica, so that it
+//! sees forks arrive together.
 
 use std::{cmp::Reverse, time::Duration};
 

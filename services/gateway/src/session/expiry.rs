@@ -1,4 +1,4 @@
-//! Sessions that have outlived their TTL. One with a running turn never has.
+//! Deletes sessions that have outlived their TTL. A session never expires while a turn is running.
 //!
 //! Whoever loads an expired session deletes it, so expiry is exact. The sweep only frees the disk.
 

@@ -1,5 +1,5 @@
-//! What a move between gateways does under the sessions' locks. The caller keeps clients away from
-//! the sessions that it sends.
+//! The steps of a move between gateways that need the sessions' locks. The caller keeps clients
+//! away from the sessions that it sends.
 
 use std::{collections::HashSet, sync::Arc};
 

@@ -1,5 +1,5 @@
-//! Reading back what a client sent, whatever the model was shown of it, in pieces that any gRPC
-//! client accepts.
+//! Reads back a tool's result as the client sent it, even if the model saw only a preview. It comes
+//! in pieces that any gRPC client accepts.
 
 use std::cmp::Reverse;
 

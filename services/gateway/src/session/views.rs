@@ -111,22 +111,15 @@ impl Tracked {
     ) -> Result<(), Error> {
         let numbers = self.decision_count..session.head.view.decision_count;
         let log = entries(&store.decisions(session, numbers, self.view.start() as u64)?)?;
-        let mut log = log.iter().peekable();
-        let mut apply_due = |view: &mut View| {
-            while let Some(entry) = log.next_if(|entry| entry.at <= view.len()) {
-                view.apply(entry);
-            }
-        };
-        apply_due(&mut self.view);
+        let mut log = log.as_slice();
+        self.view.replay([], &mut log);
         for index in self.turn_count()..session.turn_count {
             let first = self.turn_starts.back().copied().unwrap_or_default();
             let messages = history::messages(renderer, store.turn(session, TurnIndex(index))?)?;
             self.turn_starts.push_back(first + messages.len());
             // A cut may fall inside a turn.
-            for message in messages.into_iter().skip(self.view.len() - first) {
-                self.view.push(message);
-                apply_due(&mut self.view);
-            }
+            let unseen = messages.into_iter().skip(self.view.len() - first);
+            self.view.replay(unseen, &mut log);
         }
         self.decision_count = session.head.view.decision_count;
         let passed_turns = self.position(self.view.start());

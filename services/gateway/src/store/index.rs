@@ -1,6 +1,8 @@
-//! Finding sessions without their ids: in order, and by when they may expire.
+//! Finds sessions without their ids: in key order for listings, and by the time at which they may
+//! expire.
 //!
-//! A turn does not move its session's reminder. One that comes too early is put off then.
+//! A session with a TTL has a *reminder* at that time. Turns do not move it. If it comes due while
+//! the session is still in use, it is moved then.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! A worker's tokens to steps, as a synchronous state machine.
+//! Turns a worker's tokens into steps, as a synchronous state machine.
 //!
 //! The steps, joined, are always the outcome's message.
 

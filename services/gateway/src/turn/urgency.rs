@@ -1,4 +1,6 @@
-//! Whether anybody waits for a request that the gateway makes itself. It can only rise.
+//! Says whether anybody waits for an *aside*, a request that the gateway makes itself.
+//!
+//! An aside may start as idle work and become urgent, but never the reverse.
 
 use tokio_util::sync::CancellationToken;
 

@@ -39,7 +39,7 @@ impl<'a> View<'a> {
     }
 
     /// The workers, so that work can be counted against them.
-    pub fn workers_mut(&mut self) -> &mut [Worker] {
+    pub(crate) fn workers_mut(&mut self) -> &mut [Worker] {
         &mut self.roster.workers
     }
 

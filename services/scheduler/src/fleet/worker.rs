@@ -40,7 +40,7 @@ impl Worker {
 
     /// When it started, by its own account, so that every replica agrees. Until it has spoken,
     /// when it was first listed.
-    pub fn joined(&self) -> Instant {
+    pub(crate) fn joined(&self) -> Instant {
         self.joined
     }
 

@@ -1,4 +1,4 @@
-//! Who holds one block, in one word.
+//! Encodes in one 64-bit word which pools hold a block.
 //!
 //! Most blocks have few holders, and the word lists them. For more it names a row of bits in the
 //! table. Either way, two blocks' words tell whether they have the same holders.

@@ -51,7 +51,7 @@ impl Default for Index {
 
 impl Index {
     /// An empty pool, which is forgotten when it is dropped. `None` past [`MOST_POOLS`].
-    pub fn add_pool(&self) -> Option<IndexedPool> {
+    pub(crate) fn add_pool(&self) -> Option<IndexedPool> {
         IndexedPool::new(&self.numbers).or_else(|| {
             self.sweep(&mut self.writer.lock());
             IndexedPool::new(&self.numbers)

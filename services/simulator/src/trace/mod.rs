@@ -108,7 +108,7 @@ impl Trace {
     }
 
     /// How many different hashes the trace has: the blocks that a pool with no limit would hold.
-    pub fn distinct_blocks(&self) -> u64 {
+    pub(crate) fn distinct_blocks(&self) -> u64 {
         hashes::count_distinct(self.requests.iter().map(|request| (request.scope, &request.hashes)))
     }
 }

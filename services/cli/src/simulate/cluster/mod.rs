@@ -1,4 +1,5 @@
-//! `hearth simulate cluster`: what a trace meets on each of several clusters, as a table or a plot.
+//! `hearth simulate cluster`: replays a trace on each of several clusters, and gives the results as
+//! a table or a plot.
 
 mod sweep;
 

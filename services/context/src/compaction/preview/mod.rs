@@ -1,4 +1,5 @@
-//! What stands for a text that is too long. It is never longer than it was asked to be.
+//! Makes the preview that stands in for a text that is too long. A preview never exceeds the length
+//! that was asked for.
 
 mod outline;
 mod syntax;

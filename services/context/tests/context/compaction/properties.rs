@@ -62,8 +62,9 @@ fn assert_replayable(session: &Session) {
     let log: Vec<_> = stored.collect();
     let last_start = log.iter().rev().find_map(Entry::start).unwrap_or(0);
     for start in [0, last_start] {
-        let log = &log[log.partition_point(|entry| entry.at < start)..];
-        let view = View::replay(opening(), start, session.history[start..].to_vec(), log);
+        let mut log = &log[log.partition_point(|entry| entry.at < start)..];
+        let mut view = View::starting_at(opening(), start);
+        view.replay(session.history[start..].to_vec(), &mut log);
         assert!(view.conversation() == session.view.conversation());
         assert_eq!((view.len(), view.failures()), (session.history.len(), session.view.failures()));
     }

@@ -1,4 +1,4 @@
-//! The view of a history that a client keeps, as this gateway last left it.
+//! A *course* is the compacted view of an HTTP client's history, as this gateway last left it.
 //!
 //! It is only a cache, found by tenant and content. Without it the history is replayed through the
 //! stages that need no model and no clock, so every replica clears at the same turns.

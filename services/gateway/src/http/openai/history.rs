@@ -1,4 +1,4 @@
-//! A flat list of messages, as both dialects send it, to a conversation.
+//! Turns a flat list of messages, as both of OpenAI's dialects send it, into a conversation.
 //!
 //! Only the system messages that open the list become the system prompt. Later ones stay in place.
 

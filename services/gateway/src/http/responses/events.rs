@@ -1,4 +1,5 @@
-//! The numbered events of one response. A response that is not streamed has the same, unwritten.
+//! Numbers and writes the events of one response. A response that is not streamed goes through the
+//! same events, but none is written.
 
 use serde::Serialize;
 
