@@ -7,6 +7,7 @@
 # `make vllm-test VLLM_ENV=DIR` runs a gateway and workers beside two real vLLM servers.
 # `make compaction-test` runs 200 turns on the real model, and 5,000 on the simulated one.
 # `make seeds` runs 10,000 seeds of each fault simulation, and `make soak` a cluster under faults for 20 minutes.
+# `make fixtures` writes the fixture of a stored format that has none yet.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 # `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
@@ -19,7 +20,7 @@ CARGO := env cargo
 
 .PHONY: run test compaction-test sdk-test python-tools cuda gpu-bundle rdma-test setup
 .PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test vllm-test sglang-test
-.PHONY: dist image image-cuda image-vllm chart-test kube-test seeds soak
+.PHONY: dist image image-cuda image-vllm chart-test kube-test seeds soak fixtures
 
 run: setup
 	$(CARGO) run --release --locked -p hearth -- demo $(if $(MODEL),--model "$(MODEL)")
@@ -95,6 +96,9 @@ seeds: setup
 soak:
 	deploy/setup.sh --pods
 	$(CARGO) test --release --locked -p hearth --test system soak:: -- --ignored
+
+fixtures: setup
+	$(CARGO) test --workspace --locked --test pool --test scripted -- --ignored write_a_missing_fixture
 
 cuda: setup
 	deploy/cuda.sh check

@@ -157,6 +157,20 @@ impl StoredModel {
 mod tests {
     use super::*;
 
+    /// Members write their records afresh at each start, but a purge stays in etcd for good.
+    #[test]
+    fn a_purge_that_version_1_stored_is_read() {
+        let stored = concat!(
+            r#"{"version":1,"unix_ms":1700000000000,"tenant":"red","session":"s"}"#,
+            "\nba4bfc735ae0f2a3989e89863f777998366a530cd224fb96107ee61a70831dad",
+        );
+        let secret = ClusterSecret::new("the secret of this cluster").unwrap();
+        let (tenant, session) = ("red".into(), Some("s".into()));
+        let purge = crate::Purge { unix_ms: 1_700_000_000_000, tenant, session };
+        assert_eq!(open_signed(stored.as_bytes(), &secret), Ok(purge.clone()));
+        assert_eq!(sign(&purge, &secret), stored);
+    }
+
     #[test]
     fn a_record_is_read_back_only_as_it_was_signed() {
         let secret = ClusterSecret::random();

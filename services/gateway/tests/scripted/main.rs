@@ -7,6 +7,7 @@ mod breaks;
 mod campaign;
 mod compaction;
 mod failover;
+mod formats;
 mod http;
 mod lifetime;
 mod memory;

@@ -1,6 +1,6 @@
 //! A gateway on loopback, for a model whose tokens are single bytes.
 
-use std::{future::IntoFuture, sync::Arc};
+use std::{future::IntoFuture, sync::Arc, time::Duration};
 
 use hearth_cluster::{
     ClusterSecret, ClusterView, Member, Peers, Role, ServedModel, Tenants, serve_grpc,
@@ -9,6 +9,7 @@ use hearth_context::{ModelFiles, Renderer};
 use hearth_gateway::{Config, Gateway};
 use hearth_kvstore::KeyRoot;
 use hearth_proto::v1::{
+    PurgeDataRequest, admin_service_client::AdminServiceClient,
     decode_service_server::DecodeServiceServer, placement_service_server::PlacementServiceServer,
     session_service_client::SessionServiceClient,
 };
@@ -17,12 +18,15 @@ use tempfile::TempDir;
 use tokio::{
     net::TcpListener,
     sync::{mpsc, watch},
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::Channel};
 
 use crate::worker::{Call, Scheduler, Worker};
 
+/// Turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(90);
 pub const WINDOW_TOKENS: usize = 100;
 /// Spells "ab", which the tokenizer would write as two tokens.
 pub const AB_TOKEN: u32 = 256;
@@ -33,6 +37,7 @@ pub const TEMPLATE: &str = "{% for m in messages %}{{ m.content }};{% endfor %}"
 pub struct Rig {
     pub url: String,
     pub client: SessionServiceClient<Channel>,
+    admin: AdminServiceClient<Channel>,
     pub calls: mpsc::Receiver<Call>,
     pub members: watch::Sender<Vec<Member>>,
     pub scheduler: Scheduler,
@@ -79,6 +84,7 @@ impl Rig {
         let rig = Self {
             url: format!("http://{http}"),
             client: SessionServiceClient::connect(format!("http://{grpc}")).await.unwrap(),
+            admin: AdminServiceClient::connect(format!("http://{grpc}")).await.unwrap(),
             calls,
             members,
             scheduler,
@@ -117,8 +123,15 @@ impl Rig {
         address
     }
 
+    /// Purges one session of the only tenant, or all of it.
+    pub async fn purge(&mut self, session: Option<&str>) {
+        let (tenant, session) = ("default".to_owned(), session.map(str::to_owned));
+        let request = PurgeDataRequest { tenant, session, ..Default::default() };
+        self.admin.purge_data(request).await.unwrap();
+    }
+
     pub async fn next_call(&mut self) -> Call {
-        self.calls.recv().await.unwrap()
+        timeout(PATIENCE, self.calls.recv()).await.expect("no worker was called").unwrap()
     }
 }
 

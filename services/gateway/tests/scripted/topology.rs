@@ -47,7 +47,7 @@ pub async fn prompt_of(rig: &mut Rig, request: v1::SendTurnRequest) -> String {
     prompt
 }
 
-fn section(name: &str, text: &str, lifetime: section::Lifetime) -> v1::Section {
+pub fn section(name: &str, text: &str, lifetime: section::Lifetime) -> v1::Section {
     v1::Section {
         name: name.into(),
         text: text.into(),
@@ -57,11 +57,11 @@ fn section(name: &str, text: &str, lifetime: section::Lifetime) -> v1::Section {
     }
 }
 
-fn tool(name: &str) -> v1::Tool {
+pub fn tool(name: &str) -> v1::Tool {
     v1::Tool { name: name.into(), ..Default::default() }
 }
 
-fn entry(name: &str) -> v1::ListingEntry {
+pub fn entry(name: &str) -> v1::ListingEntry {
     v1::ListingEntry { name: name.into(), description: String::new() }
 }
 

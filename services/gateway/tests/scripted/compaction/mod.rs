@@ -3,6 +3,7 @@
 mod ahead;
 mod chosen;
 mod failures;
+mod purge;
 mod replay;
 mod requests;
 
@@ -17,14 +18,14 @@ use crate::{
 };
 
 /// A summary is due at 16,700 tokens, and the hard stop is at 17,700.
-const WINDOW_TOKENS: usize = 20_000;
+pub const WINDOW_TOKENS: usize = 20_000;
 const NOTES: &str = r#"{"request":"NOTES","concepts":"","files":"","errors":"","reasoning":"","pending":"","current":"c","next":""}"#;
-const CALL: &str =
+pub const CALL: &str =
     "<tool_call>\n{\"name\": \"read\", \"arguments\": {\"path\": \"a.c\"}}\n</tool_call>";
 
 /// What the model was shown for a turn, and what the client was told.
 #[derive(Debug)]
-struct Seen {
+pub struct Seen {
     prompt: String,
     summaries: usize,
     result: v1::TurnResult,
@@ -35,7 +36,7 @@ impl Seen {
         self.result.compactions.iter().map(|step| step.stage.as_str()).collect()
     }
 
-    fn call_id(&self) -> Option<String> {
+    pub fn call_id(&self) -> Option<String> {
         self.result.parts.iter().find_map(|part| match &part.kind {
             Some(Kind::Call(call)) => Some(call.id.clone()),
             _ => None,
@@ -43,7 +44,7 @@ impl Seen {
     }
 }
 
-fn without_prewarming() -> v1::CompactionSettings {
+pub fn without_prewarming() -> v1::CompactionSettings {
     v1::CompactionSettings { prewarm: Some(false), ..Default::default() }
 }
 
@@ -69,7 +70,7 @@ async fn after_a_crash(rig: &Rig) -> Rig {
     Rig::start_on(copy, WINDOW_TOKENS).await
 }
 
-fn result(turn_id: &str, call_id: String, text: String) -> v1::SendTurnRequest {
+pub fn result(turn_id: &str, call_id: String, text: String) -> v1::SendTurnRequest {
     let kind = Some(Kind::Result(v1::ToolResult { call_id, text, is_error: false }));
     let (role, parts) = (v1::Role::Tool.into(), vec![v1::Part { kind }]);
     let messages = vec![v1::ChatMessage { role, text: String::new(), parts }];
@@ -84,14 +85,14 @@ fn is_summary(call: &Call) -> bool {
     call.job.grammar.contains("concepts")
 }
 
-fn answer(call: Call, text: &str) {
+pub fn answer(call: Call, text: &str) {
     call.report_usage(0);
     call.write(text);
     call.finish();
 }
 
 /// Runs a turn whose reply is `reply`. The gateway's own jobs are answered as they come.
-async fn run(rig: &mut Rig, request: v1::SendTurnRequest, reply: &str) -> Seen {
+pub async fn run(rig: &mut Rig, request: v1::SendTurnRequest, reply: &str) -> Seen {
     run_with(rig, request, reply, |call| answer(call, NOTES)).await.unwrap()
 }
 
@@ -121,7 +122,7 @@ async fn run_with(
     }
 }
 
-async fn compact(rig: &mut Rig, session_id: &str) -> Option<v1::Compaction> {
+pub async fn compact(rig: &mut Rig, session_id: &str) -> Option<v1::Compaction> {
     let request = v1::CompactSessionRequest { session_id: session_id.into(), ..Default::default() };
     let mut client = rig.client.clone();
     let mut response = Box::pin(client.compact_session(request));
@@ -135,7 +136,7 @@ async fn compact(rig: &mut Rig, session_id: &str) -> Option<v1::Compaction> {
     }
 }
 
-async fn clear(rig: &mut Rig, session_id: &str, sections: Vec<v1::Section>) {
+pub async fn clear(rig: &mut Rig, session_id: &str, sections: Vec<v1::Section>) {
     let request = v1::ClearSessionRequest { session_id: session_id.into(), sections };
     rig.client.clear_session(request).await.unwrap();
 }
