@@ -1,7 +1,7 @@
-//! A stream ends once, with no lost, repeated or changed token, whichever worker dies or freezes.
+//! A stream ends once, with no lost, repeated or changed token, whichever worker dies, freezes or hangs.
 
 use crate::{
-    cluster::{Cluster, await_members, placements, pool_bytes},
+    cluster::{Cluster, Conversations, await_members, placements, pool_bytes},
     etcd::lasting_address,
     grpc::{Client, STORY, long_turn},
     http::{self, metric},
@@ -45,6 +45,11 @@ async fn a_stream_outlives_a_decode_worker_that_is_paused_or_killed() {
     };
 
     assert_survives(&gateway, async |address| workers[position(&workers, address)].pause()).await;
+    // One turn has paid for finding that out, and the others are spared.
+    let placed = placements(&gateway, "decode").len();
+    Conversations::start(&gateway).await;
+    assert_eq!(metric(&gateway, "hearth_failovers_total").await, 1);
+    assert_eq!(placements(&gateway, "decode").len(), placed + 6);
     // It sleeps through the end of its lease, and registers again.
     cluster.etcd.await_records(2).await;
     workers.iter().for_each(Server::resume);
@@ -80,16 +85,34 @@ async fn a_stream_waits_for_the_only_workers_successor_and_the_next_for_its_rest
 }
 
 #[tokio::test]
+async fn a_stream_outlives_an_engine_that_hangs_behind_a_worker_that_answers() {
+    let site = Site::shared().await;
+    let cluster = Cluster::simulated(&site).await;
+    // In the middle of the second reply.
+    let hanging = ["--sim", "cost=0,hang=150", "--stall-timeout", "2s"];
+    let (gateway, worker) = tokio::join!(cluster.gateway(&[]), cluster.worker("both", &hanging));
+    await_members(&[&gateway], &[("both", 1)]).await;
+    let mut successor = None;
+    assert_survives(&gateway, async |_| {
+        successor = Some(cluster.worker("both", &["--sim", "cost=0"]).await);
+        worker.logged("error: the engine has hung").await;
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_turn_outlives_a_prefill_worker_that_is_paused_or_killed() {
     let site = Site::shared().await;
     let cluster = Cluster::simulated(&site).await;
-    let (gateway, scheduler, decode) = tokio::join!(
+    let (embedded, gateway, scheduler, decode) = tokio::join!(
+        // The decoder would repeat itself from its cache, whatever that held.
+        site.up(&["--engine", "sim", "--sim", "cost=0"]),
         cluster.gateway(&[]),
         cluster.scheduler(&["--disaggregate", "always"]),
         cluster.worker("decode", &["--sim", "cost=0"]),
     );
     await_members(&[&gateway, &scheduler], &[("scheduler", 1), ("decode", 1)]).await;
-    let client = Client::new(&gateway);
+    let (client, oracle) = (Client::new(&gateway), Client::new(&embedded));
 
     for (name, is_killed) in [("paused", false), ("killed", true)] {
         // It would take a minute over the prompt.
@@ -120,9 +143,11 @@ async fn a_turn_outlives_a_prefill_worker_that_is_paused_or_killed() {
         let reply = client.send(request.clone()).await.unwrap();
         drop(paused);
 
-        let again = long_turn(&client, &request.messages[0].text).await;
-        assert_eq!(reply.bits(), client.send(again).await.unwrap().bits());
+        let alone = long_turn(&oracle, &request.messages[0].text).await;
+        assert_eq!(reply.bits(), oracle.send(alone).await.unwrap().bits());
     }
+    let pinned = async || metric(&decode, r#"hearth_tier_pinned_bytes{tier="dram"}"#).await;
+    eventually("the decoder holds nothing", async || pinned().await == 0).await;
     assert!(metric(&decode, "hearth_failed_hand_offs_total").await >= 2);
     gateway.kill().await;
 }

@@ -29,7 +29,7 @@ async fn start(cluster: &Cluster<'_>, prefill: &[&str], decode: &[&str]) -> [Ser
 async fn a_decoder_pulls_only_what_it_lacks_and_while_the_prefill_runs() {
     let site = Site::shared().await;
     let cluster = Cluster::simulated(&site).await;
-    let [gateway, _scheduler, _prefill, decode] =
+    let [gateway, _scheduler, prefill, decode] =
         start(&cluster, &["--sim", "step=0.15,chunk=32"], &[]).await;
     let client = Client::new(&gateway);
     client.create("s", SYSTEM_PROMPT).await.unwrap();
@@ -51,6 +51,10 @@ async fn a_decoder_pulls_only_what_it_lacks_and_while_the_prefill_runs() {
     eventually("blocks arrive", async || total(&decode, RECEIVED).await > before + 1).await;
     assert_eq!(metric(&decode, HAND_OFFS).await, 2);
     assert!(!prefilling.is_finished());
+
+    decode.kill().await;
+    let pinned = async || metric(&prefill, r#"hearth_tier_pinned_bytes{tier="dram"}"#).await;
+    eventually("a dead decoder holds nothing", async || pinned().await == 0).await;
 }
 
 #[tokio::test]

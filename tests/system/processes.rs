@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     cluster::{Cluster, Conversations, await_members, placements, pool_bytes},
     grpc::{Client, STORY, SYSTEM_PROMPT, long_turn, turn},
-    http::{self, body_of, completion, metric},
+    http::{self, body_of, completion, metric, total},
     server::{MODEL, Server, Site, eventually},
 };
 
@@ -37,6 +37,7 @@ async fn separate_prefill_and_decode_processes_give_the_tokens_of_one() {
         .await;
     assert_eq!(converse(&gateway).await, expected);
     assert_eq!(placements(&gateway, "prefill"), [prefill.address("listen"); 2]);
+    assert!(total(&decode, "hearth_transfer_received_blocks_total").await > 3);
     assert!((30 << 20..=32 << 20).contains(&pool_bytes(&gateway, "capacity_bytes").await));
 
     gateway.stop().await;

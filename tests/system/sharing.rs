@@ -1,18 +1,18 @@
 //! Blocks follow their sessions from pool to pool.
 
-use std::cell::Cell;
+use std::{cell::Cell, time::Duration};
 
 use futures::future::join_all;
 use hearth_kvstore::BlockId;
 use hearth_kvstore::transfer::{self, ClientOptions, Secret};
 use hearth_proto::v1::Tier;
 use serde_json::json;
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::sleep};
 
 use crate::{
     cluster::{Cluster, Conversations, await_members, placements, pool_bytes},
     grpc::{Client, Reply, STORY, SYSTEM_PROMPT},
-    http::{chunks_of, completion, total},
+    http::{chunks_of, completion, metric, total},
     server::{Server, Site, eventually},
 };
 
@@ -76,6 +76,32 @@ async fn subagents_that_fork_at_once_compute_their_shared_prefix_once() {
     let computed: u32 = usages.iter().map(|usage| usage.prompt_tokens - usage.cached_tokens).sum();
     // Each fork computes its task, and the block in which that begins.
     assert!(computed <= usages[0].prompt_tokens + 7 * 64, "{usages:?}");
+}
+
+#[tokio::test]
+async fn sessions_that_come_one_by_one_fill_every_pool() {
+    let site = Site::shared().await;
+    let cluster = Cluster::simulated(&site).await;
+    let (gateway, scheduler, one, other) = tokio::join!(
+        cluster.gateway(&[]),
+        cluster.scheduler(&[]),
+        cluster.worker("both", &SMALL),
+        cluster.worker("both", &SMALL),
+    );
+    await_members(&[&gateway, &scheduler], &[("scheduler", 1), ("both", 2)]).await;
+
+    // Each adds a block or two to a system prompt of 94, which one worker has first.
+    let (client, shared) = (Client::new(&gateway), STORY.repeat(300));
+    let used = async |worker| metric(worker, r#"hearth_tier_used_bytes{tier="dram"}"#).await;
+    for task in 0..60 {
+        client.ask(&shared, &format!("Task {task}. {}", STORY.repeat(3)), 1).await;
+        if used(&one).await > 0 && used(&other).await > 0 {
+            return;
+        }
+        // So that the scheduler has heard that the worker is idle again.
+        sleep(Duration::from_millis(30)).await;
+    }
+    panic!("one worker evicts, and the other is empty");
 }
 
 #[tokio::test]

@@ -39,7 +39,7 @@ pub use self::{
     cpu::InstructionSet,
     engine::Engine,
     lease::Lease,
-    load::{Census, Load, Meter, Rates, Standing, StepCost, Tally, Work},
+    load::{Census, Load, Meter, Rates, Standing, StepCost, Tally, Work, until_hung},
     model::{Device, Gpu, KernelError, Model, compare_kernels},
     request::{Event, Finish, Refusal, Request, Stage, Usage},
     runner::{Spec, StepError},

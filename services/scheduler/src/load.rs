@@ -73,6 +73,7 @@ impl Work {
 pub struct Load {
     work: Work,
     capacity_tokens: u64,
+    pool_fill: f32,
     rates: Rates,
     accepted: Vec<Attempt>,
 }
@@ -88,6 +89,7 @@ impl From<v1::WorkerLoad> for Load {
                 committed_tokens: load.committed_tokens.min(MOST_TOKENS),
             },
             capacity_tokens: load.capacity_tokens,
+            pool_fill: load.pool_fill,
             rates: Rates::reported(load.rates.unwrap_or_default(), load.chunk_tokens),
             accepted: load.accepted_attempts.iter().map(|id| Attempt::new(id)).collect(),
         }
@@ -110,6 +112,8 @@ pub struct LoadEstimate {
     pub(crate) rates: Rates,
     /// Zero until it is reported.
     pub(crate) capacity_tokens: u64,
+    /// Of its largest tier, from 0 to 1.
+    pub(crate) pool_fill: f32,
     /// The number of the last placement that gave it work.
     pub(crate) last_chosen: Option<u64>,
     /// The number of the last placement that named it as a holder.
@@ -119,7 +123,7 @@ pub struct LoadEstimate {
 impl LoadEstimate {
     pub(crate) fn report(&mut self, load: Load) {
         (self.reported, self.rates) = (load.work, load.rates);
-        self.capacity_tokens = load.capacity_tokens;
+        (self.capacity_tokens, self.pool_fill) = (load.capacity_tokens, load.pool_fill);
         for attempt in load.accepted {
             if let Some(index) = self.unreported.iter().position(|sent| sent.attempt == attempt) {
                 self.forget(index);

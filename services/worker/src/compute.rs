@@ -1,6 +1,6 @@
 //! What computes a worker's model, as far as the rest of the worker needs to know.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use hearth_context::Renderer;
 use hearth_engine::{Engine, Load};
@@ -19,12 +19,12 @@ pub enum Compute {
 
 impl Compute {
     /// Returns, with the cause, once the worker cannot go on.
-    pub async fn failed(&self) -> String {
+    pub async fn failed(&self, stall_timeout: Duration) -> String {
         match self {
-            Self::BuiltIn(engine, _) => {
-                engine.failed().await;
-                "the engine failed".to_owned()
-            }
+            Self::BuiltIn(engine, _) => tokio::select! {
+                () = engine.failed() => "the engine failed".to_owned(),
+                cause = engine.hung(stall_timeout) => format!("the engine has hung: {cause}"),
+            },
             Self::Vllm(vllm) => format!("vLLM has restarted, and {}", vllm.replaced().await),
         }
     }

@@ -9,7 +9,7 @@ use hearth_kvstore::{
     BLOCK_TOKENS, BlockId, Part, Pinned, Pool, Prospect,
     transfer::{Cancel, Fetched, Holder, Stored, TransferError},
 };
-use hearth_proto::v1;
+use hearth_proto::v1::{self, pool_service_client::PoolServiceClient};
 use parking_lot::Mutex;
 
 use crate::{Transfer, lifecycle, metrics::Metrics, prompt::Prompt};
@@ -18,6 +18,7 @@ use crate::{Transfer, lifecycle, metrics::Metrics, prompt::Prompt};
 const PUSH_BLOCKS: usize = 32;
 /// How much of the measured rate survives each new fetch.
 const RATE_MEMORY: f64 = 0.9;
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Exchange(Arc<Shared>);
@@ -207,6 +208,15 @@ impl Exchange {
             lifecycle::hand_on(&self.0.services, &owner, chain, waiting);
         }
         Ok(Pushed { blocks: sent, is_complete: sent == lacking.len() })
+    }
+
+    /// Which run of the pool at `address` this is. `None` if it does not say.
+    pub async fn incarnation_of(&self, address: &str) -> Option<u64> {
+        let channel = self.0.services.channel(&self.owner_of(address)?).ok()?;
+        let mut client = PoolServiceClient::new(channel);
+        // The answer about any block names it.
+        let call = client.trace_block(v1::TraceBlockRequest { block_id: vec![0; 32] });
+        Some(tokio::time::timeout(ANSWER_PATIENCE, call).await.ok()?.ok()?.get_ref().incarnation)
     }
 
     /// The gRPC address of the member with this transfer address.

@@ -38,9 +38,15 @@ impl Intake {
     pub async fn close(&self, grace: Duration) {
         self.jobs.close();
         if tokio::time::timeout(grace, self.jobs.wait()).await.is_err() {
-            self.cut_off.cancel();
+            self.abandon();
             self.jobs.wait().await;
         }
+    }
+
+    /// Refuses new jobs, and fails the others retryably.
+    pub fn abandon(&self) {
+        self.jobs.close();
+        self.cut_off.cancel();
     }
 }
 

@@ -119,7 +119,8 @@ impl Worker {
         let exchange = transfer.map(|link| {
             Exchange::new(pool.clone(), parts.clone(), link, peers.clone(), metrics.clone())
         });
-        let (intake, load) = (Intake::default(), Load::new(engine.clone(), exchange.clone()));
+        let intake = Intake::default();
+        let load = Load::new(engine.clone(), pool.clone(), exchange.clone());
         let bequest = exchange.clone().map(|exchange| Bequest {
             exchange,
             role,
@@ -186,6 +187,11 @@ impl Worker {
             Some(signals) => signals.asked.cancelled().await,
             None => std::future::pending().await,
         }
+    }
+
+    /// Sends its jobs elsewhere at once, for an engine that will not finish them.
+    pub fn abandon_jobs(&self) {
+        self.intake.abandon();
     }
 
     /// Refuses new jobs, lets the running ones end, and gives its warm sessions to its peers.

@@ -4,6 +4,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use hearth_engine::Rates;
+use hearth_kvstore::Pool;
 use hearth_proto::v1::{WorkerLoad, WorkerRates};
 use tokio::sync::watch;
 
@@ -15,6 +16,7 @@ const KEPT_ATTEMPTS: usize = 1024;
 #[derive(Clone)]
 pub struct Load {
     engine: Option<Compute>,
+    pool: Pool,
     exchange: Option<Exchange>,
     jobs: Arc<watch::Sender<Jobs>>,
 }
@@ -45,8 +47,8 @@ pub struct Reports {
 }
 
 impl Load {
-    pub fn new(engine: Option<Compute>, exchange: Option<Exchange>) -> Self {
-        Self { engine, exchange, jobs: Arc::default() }
+    pub fn new(engine: Option<Compute>, pool: Pool, exchange: Option<Exchange>) -> Self {
+        Self { engine, pool, exchange, jobs: Arc::default() }
     }
 
     /// Notes an attempt that has been submitted to the engine.
@@ -140,6 +142,12 @@ impl Reports {
             chunk_tokens: engine.chunk_tokens() as u32,
             rates: Some(self.load.with_peer_rate(load.rates)),
             accepted_attempts,
+            pool_fill: fill(&self.load.pool),
         }
     }
+}
+
+fn fill(pool: &Pool) -> f32 {
+    let largest = pool.usage().into_iter().max_by_key(|tier| tier.capacity_bytes);
+    largest.map_or(0.0, |tier| tier.used_bytes as f32 / tier.capacity_bytes.max(1) as f32)
 }

@@ -5,21 +5,26 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use futures::future::join_all;
 use hearth_cluster::Role;
 use hearth_kvstore::{BlockId, Pool, Tier, transfer::Cancel};
 
 use crate::{chains, exchange::Exchange};
 
 const INTERVAL: Duration = Duration::from_millis(100);
+/// A store that crashes and is soon back never leaves the members, so each is asked this often.
+const RESTART_CHECK: Duration = Duration::from_secs(2);
 /// Past this many, the homes are forgotten, and a session may be stored a second time.
 const MOST_HOMES: usize = 65_536;
 
 pub struct Spiller {
     exchange: Exchange,
     stores: Vec<String>,
+    /// Of each store that has answered.
+    incarnations: HashMap<String, u64>,
     /// The ends of the chains at risk that have reached a store. They are not sent again if it drops
     /// them: a full store would be rewritten at every pass.
     spilled: HashSet<BlockId>,
@@ -30,18 +35,26 @@ pub struct Spiller {
 
 impl Spiller {
     pub fn new(exchange: Exchange) -> Self {
-        Self { exchange, stores: Vec::new(), spilled: HashSet::new(), homes: HashMap::new() }
+        let (stores, incarnations, spilled, homes) = Default::default();
+        Self { exchange, stores, incarnations, spilled, homes }
     }
 
     pub async fn run(mut self) {
         let exchange = self.exchange.clone();
         // The pool's revision at the last pass that left nothing to try again.
         let mut settled = None;
+        let mut checked_at = Instant::now();
         loop {
             tokio::time::sleep(INTERVAL).await;
             let stores = exchange.others(|member| member.role == Role::Store);
-            if stores != self.stores {
-                (self.stores, settled) = (stores, None);
+            let mut has_changed = stores != self.stores;
+            self.stores = stores;
+            if has_changed || (!self.spilled.is_empty() && checked_at.elapsed() > RESTART_CHECK) {
+                has_changed |= self.has_any_restarted().await;
+                checked_at = Instant::now();
+            }
+            if has_changed {
+                settled = None;
                 self.spilled.clear();
             }
             let revision = Some(exchange.pool().revision());
@@ -52,6 +65,18 @@ impl Spiller {
             let Some((is_settled, spiller)) = pass.await else { return };
             (self, settled) = (spiller, revision.filter(|_| is_settled));
         }
+    }
+
+    async fn has_any_restarted(&mut self) -> bool {
+        let answers = self.stores.iter().map(|store| self.exchange.incarnation_of(store));
+        let answers = join_all(answers).await;
+        self.incarnations.retain(|store, _| self.stores.contains(store));
+        let mut has_restarted = false;
+        for (store, answer) in self.stores.iter().zip(answers) {
+            let Some(incarnation) = answer else { continue };
+            has_restarted |= self.incarnations.insert(store.clone(), incarnation) != answer;
+        }
+        has_restarted
     }
 
     /// Returns false if a chain is left over because no store answered.

@@ -3,6 +3,7 @@
 mod purge;
 mod reports;
 mod steering;
+mod stores;
 
 use std::fs;
 

@@ -118,6 +118,28 @@ async fn the_index_and_the_usage_follow_vllm_through_gaps_and_restarts() {
 }
 
 #[tokio::test]
+async fn a_turn_leaves_a_vllm_that_is_healthy_and_stuck() {
+    let site = Site::shared().await;
+    let (cluster, vllm) = tokio::join!(Cluster::start(&site), StandIn::start());
+    let impatient = worker(&cluster, "both", &vllm.url, &["--stall-timeout", "500ms"]);
+    let (gateway, worker) = tokio::join!(cluster.gateway(&[]), impatient);
+    vllm.join(&worker).await;
+    await_members(&[&gateway], &[("both", 1)]).await;
+    let client = Client::new(&gateway);
+    let expected = ask(&client, "Owls.").await;
+
+    let losses = worker.log().matches("has computed no token").count();
+    vllm.engine().await.is_stuck.send_replace(true);
+    let (reply, ()) = tokio::join!(ask(&client, "Owls."), async {
+        let is_noticed = async || worker.log().matches("has computed no token").count() > losses;
+        eventually("it is noticed", is_noticed).await;
+        vllm.engine().await.is_stuck.send_replace(false);
+    });
+    assert_eq!(reply.bits(), expected.bits());
+    assert!(metric(&gateway, "hearth_failovers_total").await > 0);
+}
+
+#[tokio::test]
 async fn tenants_stay_apart_and_a_request_reaches_vllm_whole() {
     let site = Site::shared().await;
     let cluster = Cluster::start(&site).await;

@@ -21,7 +21,7 @@ use hearth_proto::fingerprint;
 use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
-    sync::{Mutex, MutexGuard},
+    sync::{Mutex, MutexGuard, watch},
     task::JoinSet,
 };
 use zeromq::{PubSocket, RouterSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
@@ -47,6 +47,8 @@ pub struct Engine {
     /// The body of its answer to a probe.
     pub probed: Value,
     pub is_up: bool,
+    /// It passes `/health`, and writes no token.
+    pub is_stuck: watch::Sender<bool>,
     /// Its batches reach only the replay socket.
     pub is_muted: bool,
     /// Every batch of this run. `None` if it can no longer be replayed.
@@ -77,6 +79,7 @@ impl StandIn {
                 "kv_transfer_params": { "hearth": description },
             }),
             is_up: true,
+            is_stuck: watch::Sender::new(false),
             is_muted: false,
             batches: Vec::new(),
             requests: Vec::new(),
@@ -167,6 +170,8 @@ async fn complete(
     State(engine): State<Arc<Mutex<Engine>>>,
     Json(request): Json<Value>,
 ) -> Response {
+    let mut is_stuck = engine.lock().await.is_stuck.subscribe();
+    drop(is_stuck.wait_for(|is_stuck| !is_stuck).await);
     let mut engine = engine.lock().await;
     if !engine.is_up {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();

@@ -1,6 +1,7 @@
 //! The engine of `hearth up` or of a worker.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
@@ -10,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::storage::Storage;
 use crate::model::{self, ModelOptions};
+use crate::operator::parse_time;
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -26,6 +28,9 @@ pub struct EngineOptions {
     /// The costs and sizes of --engine sim, such as step=0.01,window=4096
     #[arg(long, env = "HEARTH_SIM", value_name = "SETTINGS")]
     sim: Option<SimConfig>,
+    /// An engine that owes a token for this much longer than its work explains has hung
+    #[arg(long, env = "HEARTH_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = parse_time)]
+    pub stall_timeout: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

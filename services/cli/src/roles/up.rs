@@ -7,11 +7,12 @@
 use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use clap::{Args as _, FromArgMatches};
 use hearth_cluster::{ClusterSecret, ClusterView, Member, Peers, Purges, Role};
-use hearth_engine::Engine;
+use hearth_kvstore::Pool;
 use hearth_worker::{Compute, Worker};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -86,7 +87,9 @@ pub struct Node {
     gateway: gateway::Node,
     /// The scheduler and the workers.
     internal: Servers,
-    engine: Engine,
+    engine: Compute,
+    stall_timeout: Duration,
+    pool: Pool,
     _membership: watch::Sender<Vec<Member>>,
     _storage: Storage,
 }
@@ -103,6 +106,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     );
     let ((engine, served), renderer) = (started?, renderer?);
 
+    let compute = Compute::BuiltIn(engine.clone(), renderer.clone());
     let secret = ClusterSecret::random();
     let peers = Peers::new(secret.clone());
     let mut internal = Servers::default();
@@ -111,7 +115,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
     for role in roles {
         let port = Port::private().await?;
         let worker = Worker::start(hearth_worker::Config {
-            engine: Some(Compute::BuiltIn(engine.clone(), renderer.clone())),
+            engine: Some(compute.clone()),
             pool: engine.pool().clone(),
             role,
             peers: peers.clone(),
@@ -143,7 +147,15 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         let pages = last_worker.iter().map(Worker::pool_metrics).chain([metrics.encode()]);
         pages.flatten().collect()
     });
-    Ok(Node { gateway, internal, engine, _membership: membership, _storage: storage })
+    Ok(Node {
+        gateway,
+        internal,
+        pool: engine.pool().clone(),
+        engine: compute,
+        stall_timeout: args.engine.stall_timeout,
+        _membership: membership,
+        _storage: storage,
+    })
 }
 
 impl Node {
@@ -161,7 +173,7 @@ impl Running for Node {
         tokio::select! {
             failure = self.gateway.failure() => failure,
             failure = self.internal.failure() => failure,
-            () = self.engine.failed() => anyhow!("the engine failed"),
+            cause = self.engine.failed(self.stall_timeout) => anyhow!(cause),
         }
     }
 
@@ -169,8 +181,8 @@ impl Running for Node {
     async fn stop(mut self) -> anyhow::Result<()> {
         let public = self.gateway.servers.stop().await;
         let internal = self.internal.stop().await;
-        let engine = self.engine;
-        spawn_blocking(move || storage::save(engine.pool())).await?;
+        let pool = self.pool;
+        spawn_blocking(move || storage::save(&pool)).await?;
         public.and(internal)
     }
 }

@@ -3,6 +3,8 @@
 //! It registers only once it can serve. It leaves in the opposite order, so that nobody is sent to
 //! it while it drains and its blocks can be fetched until it has.
 
+use std::time::Duration;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use futures::future::OptionFuture;
 use hearth_cluster::{Member, Registration, Role, ServedModel};
@@ -67,6 +69,7 @@ pub struct Node {
     has_drained: bool,
     /// A store has none.
     engine: Option<Compute>,
+    stall_timeout: Duration,
     pool: Pool,
     _storage: Storage,
 }
@@ -127,6 +130,7 @@ pub async fn start(args: Args, credentials: Credentials) -> anyhow::Result<Node>
         worker,
         has_drained: false,
         engine,
+        stall_timeout: args.engine.stall_timeout,
         pool,
         _storage: storage,
     })
@@ -142,7 +146,7 @@ impl Args {
         if self.engine.is_vllm()? {
             let folder = model::locate_without_weights(model.source()).await?;
             let renderer = gateway::load_renderer(model, &folder).await?;
-            let vllm = Vllm::attach(&self.vllm, &renderer).await?;
+            let vllm = Vllm::attach(&self.vllm, &renderer, self.engine.stall_timeout).await?;
             let Description { key_root, window_tokens, shard_bytes, .. } = *vllm.description();
             // Its window is no larger than its room.
             let (name, room_tokens) = (model.name().to_owned(), None);
@@ -176,10 +180,13 @@ impl Running for Node {
     /// An operator's drain ends nothing: the worker stays, out of service, until it is stopped.
     async fn failure(&mut self) -> anyhow::Error {
         loop {
-            let engine_failed = OptionFuture::from(self.engine.as_ref().map(Compute::failed));
+            let engine_failed = self.engine.as_ref().map(|it| it.failed(self.stall_timeout));
             tokio::select! {
                 failure = self.servers.failure() => return failure,
-                Some(cause) = engine_failed => return anyhow::anyhow!(cause),
+                Some(cause) = OptionFuture::from(engine_failed) => {
+                    self.worker.abandon_jobs();
+                    return anyhow::anyhow!(cause);
+                }
                 () = self.worker.drain_asked(), if !self.has_drained => {}
             }
             tracing::info!("draining, as an operator asked");

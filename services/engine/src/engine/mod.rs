@@ -2,7 +2,14 @@
 
 mod threads;
 
-use std::{io, sync::Arc, time::Instant};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, Chain, KeyRoot, Pool, Token, hbm::Hbm};
 use parking_lot::{Condvar, Mutex};
@@ -12,7 +19,7 @@ use self::threads::Threads;
 use crate::{
     admission::{Admission, Lane, MOST_IDLE, SPARE_BLOCKS},
     lease::Lease,
-    load::{Census, Load, Meter},
+    load::{Census, Load, Meter, until_hung},
     model::Model,
     request::{Event, Refusal, Request, Stage},
     runner::{Runner, Spec},
@@ -40,6 +47,8 @@ struct Shared {
     census: Census,
     meter: Mutex<Meter>,
     stopped: watch::Sender<bool>,
+    /// A thread may never end.
+    is_hung: AtomicBool,
 }
 
 impl Engine {
@@ -57,6 +66,7 @@ impl Engine {
             census: Census::default(),
             meter: Mutex::new(Meter::new(&spec, runner.expected_cost(), S::TIER)),
             stopped: watch::Sender::new(false),
+            is_hung: AtomicBool::new(false),
         });
         let (pool, hbm) = store.tiers();
         Ok(Self {
@@ -72,6 +82,13 @@ impl Engine {
     pub async fn failed(&self) {
         // The sender lives as long as `self`, so this ends only on `true`.
         let _ = self.shared.stopped.subscribe().wait_for(|&stopped| stopped).await;
+    }
+
+    /// Returns, with the cause, once it has [hung](until_hung). It is then to be dropped.
+    pub async fn hung(&self, patience: Duration) -> String {
+        let cause = until_hung(patience, || self.load()).await;
+        self.shared.is_hung.store(true, Ordering::Relaxed);
+        cause
     }
 
     /// The pool that it reads and writes.

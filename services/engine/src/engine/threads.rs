@@ -11,6 +11,7 @@ use std::{
     panic::{self, AssertUnwindSafe},
     sync::{
         Arc,
+        atomic::Ordering,
         mpsc::{Receiver, SyncSender, sync_channel},
     },
     thread::{self, JoinHandle},
@@ -35,7 +36,7 @@ const ROOM_RECHECK: Range<Duration> = Duration::from_millis(10)..Duration::from_
 const PIECE_BYTES: usize = 512 << 20;
 
 /// Dropping it stops the engine and waits for its threads, so that none is closing the pool while
-/// the process exits.
+/// the process exits. A hung one is left behind.
 pub(super) struct Threads {
     shared: Arc<Shared>,
     running: Vec<JoinHandle<()>>,
@@ -74,7 +75,9 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.shared.stop();
-        self.running.drain(..).for_each(|thread| drop(thread.join()));
+        if !self.shared.is_hung.load(Ordering::Relaxed) {
+            self.running.drain(..).for_each(|thread| drop(thread.join()));
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod census;
 mod cost;
 mod fit;
+mod stall;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use self::fit::Fit;
 pub use self::{
     census::{Census, Standing, Tally},
     cost::{StepCost, Work},
+    stall::until_hung,
 };
 use crate::runner::Spec;
 
@@ -31,6 +33,9 @@ pub struct Load {
     pub decodes: usize,
     /// How long those prompts will take to compute.
     pub backlog_seconds: f64,
+    /// How long the slowest of them would take alone, with its prefix on disk, and then one step of
+    /// all the replies.
+    pub longest_wait_seconds: f64,
     /// The tokens of context that one step reads for its decodes.
     pub decode_context_tokens: usize,
     /// The size of the tier that the engine computes in.
@@ -129,13 +134,17 @@ impl Meter {
             load.committed_tokens += lacking_blocks * BLOCK_TOKENS;
             if prefilling {
                 load.prefills += 1;
-                load.backlog_seconds +=
-                    cost.seconds(Work::prompt(computed, length - computed, chunk_tokens));
+                let seconds = cost.seconds(Work::prompt(computed, length - computed, chunk_tokens));
+                load.backlog_seconds += seconds;
+                let restoring = computed as f64 * (nvme_token + dram_token);
+                load.longest_wait_seconds = load.longest_wait_seconds.max(restoring + seconds);
             } else {
                 load.decodes += 1;
                 load.decode_context_tokens += length;
             }
         }
+        load.longest_wait_seconds +=
+            load.decodes as f64 * token + load.decode_context_tokens as f64 * (pair + context);
         load
     }
 }

@@ -8,7 +8,7 @@ use crate::load::StepCost;
 /// What the simulated engine pretends to be.
 ///
 /// It parses from any of `step=0.006,token=2.5e-5,pair=1e-9,context=5e-8,token-bytes=128,
-/// chunk=2048,window=131072,reply=20,calls=2,tool=NAME`. `cost=0` sets the first four at once.
+/// chunk=2048,window=131072,reply=20,calls=2,tool=NAME,hang=100`. `cost=0` sets the first four at once.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SimConfig {
     pub(super) cost: StepCost,
@@ -17,6 +17,8 @@ pub struct SimConfig {
     pub(super) chunk_tokens: usize,
     /// A window to use in place of the model's own.
     pub(super) window_tokens: Option<usize>,
+    /// The number of the step that never ends.
+    pub(super) hanging_step: Option<usize>,
     pub(super) manner: Manner,
 }
 
@@ -28,6 +30,7 @@ impl Default for SimConfig {
             token_bytes: 128,
             chunk_tokens: 2048,
             window_tokens: None,
+            hanging_step: None,
             manner: Manner::default(),
         }
     }
@@ -70,13 +73,14 @@ impl SimConfig {
             "token-bytes" => self.token_bytes = count(size_of::<u64>()..=512 << 10)?,
             "chunk" => self.chunk_tokens = count(1..=1 << 20)?,
             "window" => self.window_tokens = Some(count(2..=1 << 24)?),
+            "hang" => self.hanging_step = Some(count(1..=1 << 24)?),
             "reply" => self.manner.reply_tokens = Some(count(0..=1 << 24)?),
             "calls" => self.manner.calling_turns = count(0..=1 << 24)?,
             "tool" => self.manner.tool = Some(value.to_owned()),
             _ => {
                 return Err(format!(
                     "{name:?} is none of step, token, pair, context, cost, token-bytes, chunk, \
-                     window, reply, calls, tool"
+                     window, hang, reply, calls, tool"
                 ));
             }
         }

@@ -43,6 +43,8 @@ pub struct Sim {
     token_bytes: usize,
     words: Vec<Token>,
     manner: Manner,
+    steps: usize,
+    hanging_step: Option<usize>,
     /// For each sequence that drew in the last step. With it a long context is read once, and not
     /// for every token.
     read: HashMap<u64, Read>,
@@ -79,7 +81,8 @@ impl Sim {
             short_step_tokens: config.chunk_tokens / 8,
         };
         let (cost, token_bytes, manner) = (config.cost, config.token_bytes, config.manner.clone());
-        Ok(Self { spec, cost, token_bytes, words, manner, read: HashMap::new() })
+        let (hanging_step, read) = (config.hanging_step, HashMap::new());
+        Ok(Self { spec, cost, token_bytes, words, manner, steps: 0, hanging_step, read })
     }
 
     /// The block that holds a token's KV, and where.
@@ -164,6 +167,10 @@ impl Runner for Sim {
     }
 
     fn step(&mut self, spans: &mut [Span], draws: &[Draw]) -> Result<Vec<Sampled>, StepError> {
+        self.steps += 1;
+        while self.hanging_step == Some(self.steps) {
+            thread::park();
+        }
         let started = Instant::now();
         spans.iter_mut().for_each(|span| self.write(span));
         let read_before = std::mem::take(&mut self.read);

@@ -14,7 +14,7 @@ use super::{
     sim,
 };
 use crate::{
-    Engine, Event, Request, Sampled, Spec, Stage, StepError,
+    Engine, Event, Lease, Refusal, Request, Sampled, Spec, Stage, StepError,
     admission::{Admission, HEAD_START, Lane},
     batch::{Carry, Span},
     load::{Census, StepCost},
@@ -200,6 +200,33 @@ fn a_step_out_of_memory_is_retried_smaller_and_a_failed_one_publishes_nothing() 
     }
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     runtime.block_on(engine.failed());
+}
+
+#[test]
+fn a_prefill_that_is_aborted_leaves_only_what_it_had_computed() {
+    let (engine, gate) = gated("chunk=50", 16);
+    let request = request(&random_tokens(200, 1), 8);
+    let events = engine.submit(request.clone(), Stage::Prefill).unwrap();
+    gate.pass(&[50]);
+    assert_eq!(gate.next_step(), [50]);
+    drop((events, gate));
+    assert_nothing_stays_pinned(&engine);
+    let reply = run(&engine, &request);
+    assert_eq!(reply.cached(), 100);
+    assert_eq!(reply.tokens, run(&sim::engine("", 16), &request).tokens);
+}
+
+#[test]
+fn a_full_queue_refuses_new_requests_and_takes_one_that_has_begun() {
+    let (engine, gate) = gated("", 8);
+    let submit = |stage| engine.submit(request(&random_tokens(200, 1), 9), stage);
+    let running = engine.submit(request(&random_tokens(200, 2), 9), Stage::Whole).unwrap();
+    gate.next_step();
+    let waiting: Vec<_> = (0..1024).map(|_| submit(Stage::Whole).unwrap()).collect();
+    assert!(matches!(submit(Stage::Whole), Err(Refusal::Busy)));
+    assert!(submit(Stage::Decode { first_token: Some(1), lease: Lease::default() }).is_ok());
+    drop((running, waiting, gate));
+    assert_nothing_stays_pinned(&engine);
 }
 
 #[test]

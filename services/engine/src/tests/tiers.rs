@@ -3,7 +3,7 @@
 use std::thread;
 
 use hearth_kvstore::{
-    NvmeConfig, Pool, PoolConfig, Tier,
+    NvmeConfig, Pool, PoolConfig, Scope, Tier,
     hbm::{Hbm, Slab, StandIn},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -15,7 +15,7 @@ use super::{
     requests::{B, Reply, assert_nothing_stays_pinned, eventually, request, run, run_apart},
     sim,
 };
-use crate::{Engine, Loaded, Model, Stage, runner::Runner, stand_in::Staged};
+use crate::{Engine, Loaded, Model, Request, Stage, runner::Runner, stand_in::Staged};
 
 struct Rig {
     engine: Engine,
@@ -71,6 +71,24 @@ fn cached_equals_recomputed_from_every_tier() {
         assert_eq!(run_apart(&rig.engine, &rig.engine, &request), cold);
         assert_nothing_stays_pinned(&rig.engine);
         assert_eq!(rig.device.misuses(), 0);
+    }
+}
+
+#[test]
+fn on_every_tier_a_tenant_hits_its_own_blocks_and_misses_anothers() {
+    let rig = Rig::new(sim::runner(""), 32, 32, true, 1);
+    let own = request(&random_tokens(2 * B + 9, 1), 1);
+    run(&rig.engine, &own);
+    for tier in [Tier::Hbm, Tier::Dram, Tier::Nvme] {
+        if tier > Tier::Hbm {
+            rig.engine.empty_hbm();
+        }
+        if tier > Tier::Dram {
+            rig.empty_dram();
+        }
+        let foreign = Request { scope: Scope::new(tier.to_string()), ..own.clone() };
+        assert_eq!(run(&rig.engine, &foreign).cached(), 0, "{tier}");
+        assert_eq!(run(&rig.engine, &own).usage.cached_tokens, [(tier, 2 * B + 8)].into());
     }
 }
 

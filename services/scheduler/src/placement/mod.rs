@@ -34,6 +34,9 @@ const COLD_HANDICAP: f64 = 4.0;
 /// How much dearer the worker that was chosen last is for a new session. Sessions stay, so they
 /// are dealt out even while every worker is idle, and one is a little faster than the rest.
 const DEALING_HANDICAP: f64 = 0.25;
+/// A pool that is this full evicts to take a session, and one that is at most this full is roomy.
+const FULL: f32 = 0.9;
+const ROOMY: f32 = 0.5;
 /// Keeps the sum of a time and a prediction in range, whatever a worker reports.
 const LONGEST_PREDICTION: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -56,6 +59,8 @@ struct Survey {
     /// Stands in for a worker that has measured nothing.
     rates: Rates,
     oldest: Instant,
+    /// One that decodes has no request and a roomy pool.
+    has_idle_room: bool,
 }
 
 impl Placer {
@@ -173,7 +178,13 @@ impl Memory {
             rates: worker.load.rates.completed(&survey.rates),
         };
         let prefill = candidate.prefill(request, best_copy);
-        let decode = candidate.decode(request);
+        let mut decode = candidate.decode(request);
+        // Otherwise the first worker to hold a common system prompt would draw every session of a
+        // quiet cluster, and evict them while other pools stay empty.
+        let is_at_home = request.continuing && 2 * candidate.held.blocks >= request.blocks.len();
+        if survey.has_idle_room && worker.load.pool_fill >= FULL && !is_at_home {
+            decode.charge += candidate.rates.prefill(0, request.prompt_tokens);
+        }
         let inter_token = Latency { loaded: decode.inter_token, alone: decode.inter_token_alone };
         let standing = if (1..request.prompt_tokens).contains(&candidate.capacity_tokens) {
             Standing::TooSmall
@@ -217,15 +228,19 @@ impl Memory {
 /// Surveys the workers of the request's model, and drops the placements that they will never
 /// report.
 fn survey(view: &mut View, request: &Request, now: Instant) -> Survey {
-    let (mut measured, mut oldest) = (None, now);
+    let (mut measured, mut oldest, mut has_idle_room) = (None, now, false);
     for worker in view.workers_mut().iter_mut().filter(|worker| request.is_for_model_of(worker)) {
         worker.load.expire(now);
         oldest = oldest.min(worker.joined());
+        has_idle_room |= worker.load.pool_fill <= ROOMY
+            && worker.load.work().requests() == 0
+            && worker.member.role.decodes()
+            && !(worker.member.draining || worker.unreachable());
         if measured.is_none() && worker.load.rates.is_measured() {
             measured = Some(worker.load.rates);
         }
     }
-    Survey { rates: measured.unwrap_or_default().completed(&Rates::GUESS), oldest }
+    Survey { rates: measured.unwrap_or_default().completed(&Rates::GUESS), oldest, has_idle_room }
 }
 
 /// From 1 for a worker that has just joined a running cluster, down to 0.

@@ -4,7 +4,8 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use hearth_engine::until_hung;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -22,6 +23,7 @@ pub struct Follower {
     pub vllm: Vllm,
     pub feed: Feed,
     pub sample: Sample,
+    pub stall_timeout: Duration,
 }
 
 /// Fails only for a server that answers and cannot be used.
@@ -52,10 +54,11 @@ impl Follower {
     }
 
     pub async fn run(mut self, mut alive: CancellationToken) {
-        let Vllm(shared) = self.vllm.clone();
+        let (Vllm(shared), sample) = (self.vllm.clone(), self.sample.clone());
         let cause = loop {
             let cause = tokio::select! {
                 cause = until_unwell(&shared.api) => cause,
+                cause = until_stuck(&shared, &sample, self.stall_timeout) => cause,
                 cause = self.until_restarted(&shared) => cause,
             };
             tracing::warn!(cause, "lost vLLM");
@@ -63,7 +66,7 @@ impl Follower {
             alive.cancel();
             shared.resident.lock().forget();
 
-            match wait_for(&shared.api, &self.sample).await {
+            match wait_for(&shared.api, &sample).await {
                 Ok(again) if shared.description.is_continued_by(&again) => {}
                 Ok(_) => break "it has other weights or settings".to_owned(),
                 Err(cause) => break cause,
@@ -94,6 +97,17 @@ async fn until_unwell(api: &Api) -> String {
         sleep(HEALTH_INTERVAL).await;
         if let Err(status) = api.health().await {
             return status.message().to_owned();
+        }
+    }
+}
+
+/// vLLM passes `/health` with an engine that is stuck. Its silence may also be that of a client which
+/// does not read, so it gets the chance to write one token.
+async fn until_stuck(shared: &Shared, sample: &Sample, patience: Duration) -> String {
+    loop {
+        let cause = until_hung(patience, || shared.timing.load()).await;
+        if !matches!(timeout(patience, shared.api.describe(sample)).await, Ok(Ok(_))) {
+            return cause;
         }
     }
 }

@@ -20,7 +20,7 @@ mod saving;
 mod service;
 mod timing;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use hearth_context::Renderer;
 use hearth_kvstore::{BLOCK_TOKENS, BlockEvent, BlockId, Tier, TierUsage};
@@ -78,7 +78,11 @@ pub struct Unfit {
 
 impl Vllm {
     /// Waits for the server at `url`, however long it takes to load, and follows it from then on.
-    pub async fn attach(url: &Url, renderer: &Renderer) -> Result<Self, Unfit> {
+    pub async fn attach(
+        url: &Url,
+        renderer: &Renderer,
+        stall_timeout: Duration,
+    ) -> Result<Self, Unfit> {
         let unfit = |cause: String| Unfit { url: url.to_string(), cause };
         let api = Api::new(url.clone()).map_err(|error| unfit(error.to_string()))?;
         let mut sample = Sample { text: SAMPLE, tokens: Vec::new() };
@@ -98,7 +102,7 @@ impl Vllm {
             overdue: Notify::new(),
             description,
         }));
-        let mut follower = Follower { vllm: vllm.clone(), feed, sample };
+        let mut follower = Follower { vllm: vllm.clone(), feed, sample, stall_timeout };
         let alive = follower.begin().await;
         tokio::spawn(follower.run(alive));
         Ok(vllm)

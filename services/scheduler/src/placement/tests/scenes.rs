@@ -81,6 +81,22 @@ fn a_new_worker_takes_less_than_its_share_until_it_is_warm() {
 }
 
 #[test]
+fn an_idle_empty_pool_takes_sessions_from_a_full_one_but_not_a_burst() {
+    let mut nodes = [node("full", Both).holding(990, Hbm), node("empty", Both)];
+    let (blocks, place) = (prompt(990, 1), |nodes: &[Node], request| {
+        Scene::new(nodes).try_place(request).unwrap().decoder
+    });
+    let (new, running) = (request(&blocks), Request { continuing: true, ..request(&blocks) });
+    assert_eq!(place(&nodes, &new), "full");
+    nodes[0].load.pool_fill = 1.0;
+    assert_eq!([place(&nodes, &new), place(&nodes, &running)], ["empty", "full"]);
+
+    let scene = Scene::new(&nodes);
+    let burst = [1, 2].map(|own| scene.place(&prompt(990, own)).decoder);
+    assert_eq!(burst, ["empty", "full"]);
+}
+
+#[test]
 fn auto_hands_over_a_long_suffix_and_keeps_a_short_one() {
     let hands_over = |pool, blocks| {
         let nodes = [node("d", Decode), node("p", Prefill)];
