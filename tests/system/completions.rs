@@ -151,3 +151,15 @@ async fn a_schema_that_no_reply_can_meet_is_refused_and_not_retried() {
     assert!(body["error"]["message"].as_str().unwrap().contains("schema"), "{body}");
     server.kill().await;
 }
+
+#[tokio::test]
+async fn a_prompt_that_is_over_four_mebibytes_as_ids_reaches_both_workers() {
+    const DIGITS: usize = 900_000;
+    let site = Site::shared().await;
+    let sim = "--sim=cost=0,token-bytes=8,chunk=65536,window=1000000";
+    let flags = ["--engine=sim", sim, "--dram=128MiB", "--nvme=0", "--disaggregate=always"];
+    let server = site.up(&flags).await;
+    let reply = body_of(completion(&server, &"7".repeat(DIGITS), json!({})), 200).await;
+    assert!(reply["usage"]["prompt_tokens"].as_u64().unwrap() > DIGITS as u64);
+    server.logged("took a hand-off").await;
+}

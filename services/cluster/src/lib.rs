@@ -16,7 +16,7 @@ mod tls;
 pub use etcd::{BadEndpoint, Enrolment, Etcd, Registration, Replica, Replicas};
 pub use membership::{ClusterView, Member, Membership, Role, ServedModel};
 pub use metrics::AddMetric;
-pub use peers::{PeerChannel, Peers};
+pub use peers::{MAX_PROMPT_BYTES, PeerChannel, Peers};
 pub use purges::{Purge, Purges};
 pub use reload::Reloader;
 pub use secret::{ClusterSecret, WeakSecret};

@@ -26,6 +26,10 @@ pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(3);
 /// Far above any cluster's size, so only addresses that are no member's can add up to it.
 const MAX_CHANNELS: usize = 4096;
 
+/// The largest message that carries a prompt or its block ids between members. Those take 5 bytes a
+/// token, so it holds a window of 16 million tokens with a grammar and a cache edit.
+pub const MAX_PROMPT_BYTES: usize = 128 << 20;
+
 /// A connection that adds the cluster's secret to each call. Any generated client takes it.
 pub type PeerChannel = InterceptedService<Channel, ClusterSecret>;
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use admission::{Overload, Targets};
 pub use fleet::{Fleet, Incarnation, Stream, StreamError, View, Worker};
-use hearth_cluster::{Membership, Peers};
+use hearth_cluster::{MAX_PROMPT_BYTES, Membership, Peers};
 use hearth_proto::{Passages, v1::placement_service_server::PlacementServiceServer};
 pub use index::{Held, Index, IndexedPool, Matches};
 pub use metrics::Metrics;
@@ -43,5 +43,5 @@ pub fn routes(
     Watchers::spawn(fleet.clone(), peers, membership, shutdown);
     let scheduler =
         Scheduler { fleet, metrics, placer: Placer::new(policy), passages: Passages::default() };
-    Routes::new(PlacementServiceServer::new(scheduler))
+    Routes::new(PlacementServiceServer::new(scheduler).max_decoding_message_size(MAX_PROMPT_BYTES))
 }

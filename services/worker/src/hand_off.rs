@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use hearth_cluster::Peers;
+use hearth_cluster::{MAX_PROMPT_BYTES, Peers};
 use hearth_engine::{Engine, Lease};
 use hearth_kvstore::{BLOCK_TOKENS, BlockId};
 use hearth_proto::{
@@ -42,7 +42,8 @@ impl HandOff {
         prompt: &Arc<Prompt>,
         mut message: v1::Job,
     ) -> Result<Self, Status> {
-        let client = PrefillServiceClient::new(peers.channel(address)?);
+        let client = PrefillServiceClient::new(peers.channel(address)?)
+            .max_decoding_message_size(MAX_PROMPT_BYTES);
         let Prompt { root, scope, tokens, ids } = &**prompt;
         // What this worker was spared, the prefill worker may have seen too.
         let sent_blocks = message.prompt.take().map_or(0, |sent| sent.tokens.len() / BLOCK_TOKENS);

@@ -34,7 +34,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hearth_cluster::{Membership, Peers, Purges, Role};
+use hearth_cluster::{MAX_PROMPT_BYTES, Membership, Peers, Purges, Role};
 use hearth_kvstore::{Pool, transfer};
 use hearth_proto::Passages;
 use hearth_proto::v1::{
@@ -148,7 +148,9 @@ impl Worker {
         let blocks = Blocks { pool, vllm, load: load.clone(), started, shutdown: shutdown.clone() };
         let mut routes = Routes::new(PoolServiceServer::new(blocks))
             .add_service(NodeServiceServer::new(node.clone()))
-            .add_service(LifecycleServiceServer::new(lifecycle));
+            .add_service(
+                LifecycleServiceServer::new(lifecycle).max_decoding_message_size(MAX_PROMPT_BYTES),
+            );
         if let Some(exchange) = exchange.clone().filter(|_| engine.is_some()) {
             tokio::spawn(shutdown.run_until_cancelled_owned(Spiller::new(exchange).run()));
         }
@@ -228,10 +230,12 @@ fn with_phases(
     decoder: impl DecodeService,
 ) -> Routes {
     if role.prefills() {
-        routes = routes.add_service(PrefillServiceServer::new(prefiller));
+        let service = PrefillServiceServer::new(prefiller);
+        routes = routes.add_service(service.max_decoding_message_size(MAX_PROMPT_BYTES));
     }
     if role.decodes() {
-        routes = routes.add_service(DecodeServiceServer::new(decoder));
+        let service = DecodeServiceServer::new(decoder);
+        routes = routes.add_service(service.max_decoding_message_size(MAX_PROMPT_BYTES));
     }
     routes
 }
