@@ -3,12 +3,9 @@
 //! The draw is a hash of the seed and the position. So the sampler has no state to lose, and a
 //! reply continues the same on any worker.
 
-use std::cmp::Ordering;
-
 use hearth_kvstore::Token;
 
-/// A token this far below the best, in nats, is never drawn: its odds are under one in 10^10.
-const NEGLIGIBLE: f32 = -24.0;
+use crate::cpu::odds::{Candidate, Odds, rank, reaching};
 
 /// How tokens are chosen. Temperature applies first, then top-k, then top-p.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +39,9 @@ impl Sampling {
         Self { temperature: 0.0, top_p: 1.0, top_k: 0, seed: 0, top_logprobs: None };
 
     /// Chooses the token at `position`.
-    pub(crate) fn pick(&self, logits: &[f32], position: usize) -> Token {
+    pub fn pick(&self, logits: &[f32], position: usize) -> Token {
         let peak = peak_of(logits);
-        let best = || logits.iter().position(|&logit| logit == peak).unwrap_or(0) as Token;
+        let best = || first_at(logits, peak);
         if self.temperature > 0.0 {
             self.draw(logits, peak, position).unwrap_or_else(best)
         } else {
@@ -53,41 +50,42 @@ impl Sampling {
     }
 
     /// Adds the log-probabilities that were asked for to a chosen token.
-    pub(crate) fn score(&self, logits: &[f32], token: Token) -> Sampled {
+    pub fn score(&self, logits: &[f32], token: Token) -> Sampled {
         let Some(alternatives) = self.top_logprobs else {
             return Sampled { token, logprob: None, top: Vec::new() };
         };
         let peak = peak_of(logits);
-        let log_total = total(&weights(logits, peak, 1.0)).ln() as f32;
-        let logprob = |logit: f32| logit - peak - log_total;
-        let mut top = Vec::new();
-        for (token, &logit) in (0..).zip(logits) {
-            let logprob = logprob(logit);
-            if top.len() < alternatives || top.last().is_some_and(|&(_, worst)| logprob > worst) {
-                top.insert(top.partition_point(|&(_, better)| better >= logprob), (token, logprob));
-                top.truncate(alternatives);
-            }
-        }
-        Sampled { token, logprob: Some(logprob(logits[token as usize])), top }
+        let odds = Odds::new(logits, peak, 1.0);
+        let log_total = odds.total().ln() as f32;
+        let logprob = |token: Token| logits[token as usize] - peak - log_total;
+        let mut top = odds.likeliest(alternatives);
+        top.iter_mut().for_each(|(token, score)| *score = logprob(*token));
+        rank(&mut top, alternatives);
+        Sampled { token, logprob: Some(logprob(token)), top }
     }
 
     fn draw(&self, logits: &[f32], peak: f32, position: usize) -> Option<Token> {
-        let mut candidates = weights(logits, peak, self.temperature);
-        if (1..candidates.len()).contains(&self.top_k) {
-            candidates.select_nth_unstable_by(self.top_k, likeliest_first);
-            candidates.truncate(self.top_k);
-            candidates.sort_unstable_by(likeliest_first);
+        let mut odds = Odds::new(logits, peak, self.temperature);
+        let (mut shares, top_p) = (uniform(self.seed, position), f64::from(self.top_p));
+        if (1..logits.len()).contains(&self.top_k) {
+            let mut kept = odds.likeliest(self.top_k);
+            rank(&mut kept, self.top_k);
+            kept.truncate(index_reaching(&kept, top_p * total(&kept))? + 1);
+            return Some(kept[index_reaching(&kept, shares.next()? * total(&kept))?].0);
         }
-        if self.top_p < 1.0 {
-            let mass = total(&candidates);
-            // Tokens this light weigh less than the excluded share together, so need no sorting.
-            let light = (1.0 - f64::from(self.top_p)) * mass / candidates.len() as f64;
-            candidates.retain(|&(_, weight)| f64::from(weight) >= light.min(1.0));
-            candidates.sort_unstable_by(likeliest_first);
-            candidates.truncate(reaching(&candidates, f64::from(self.top_p) * mass) + 1);
+        // Top-p needs no sorting. A token is out if the likelier ones have that much together, and
+        // the next draw is then among those, which halves them on average.
+        let enough = top_p * odds.total();
+        loop {
+            let token = odds.reaching(shares.next()? * odds.total())?;
+            if top_p >= 1.0 {
+                return Some(token);
+            }
+            odds.keep_likelier_than(token);
+            if odds.total() < enough.max(f64::MIN_POSITIVE) {
+                return Some(token);
+            }
         }
-        let chosen = reaching(&candidates, uniform(self.seed, position) * total(&candidates));
-        candidates.get(chosen).map(|&(token, _)| token)
     }
 }
 
@@ -103,45 +101,40 @@ fn peak_of(logits: &[f32]) -> f32 {
     peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
-/// The tokens that matter, with weights in proportion to their probabilities. The best weighs 1.
-fn weights(logits: &[f32], peak: f32, temperature: f32) -> Vec<(Token, f32)> {
-    (0..)
-        .zip(logits)
-        .map(|(token, logit)| (token, (logit - peak) / temperature))
-        .filter(|&(_, exponent)| exponent > NEGLIGIBLE)
-        .map(|(token, exponent)| (token, exponent.exp()))
-        .collect()
+/// The first token whose logit is `peak`. A test of a whole chunk has no branch, so it vectorises.
+fn first_at(logits: &[f32], peak: f32) -> Token {
+    let (chunks, _) = logits.as_chunks::<32>();
+    let lacks_it =
+        |chunk: &&[f32; 32]| chunk.iter().fold(true, |all, &logit| all & (logit != peak));
+    let skipped = 32 * chunks.iter().take_while(lacks_it).count();
+    let index = logits[skipped..].iter().position(|&logit| logit == peak);
+    index.map_or(0, |index| (skipped + index) as Token)
 }
 
-fn total(candidates: &[(Token, f32)]) -> f64 {
+fn total(candidates: &[Candidate]) -> f64 {
     candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
 }
 
-/// The index of the candidate with which the running weight reaches `target`.
-fn reaching(candidates: &[(Token, f32)], target: f64) -> usize {
-    let mut sum = 0.0;
-    let reached = candidates.iter().position(|&(_, weight)| {
-        sum += f64::from(weight);
-        sum >= target
-    });
-    reached.unwrap_or(candidates.len().saturating_sub(1))
+fn index_reaching(candidates: &[Candidate], target: f64) -> Option<usize> {
+    reaching(candidates.iter().map(|&(_, weight)| weight), target).map(|(index, _)| index)
 }
 
-fn likeliest_first(a: &(Token, f32), b: &(Token, f32)) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
-}
-
-/// A number from 0 to 1.
-fn uniform(seed: u64, position: usize) -> f64 {
-    let mut bytes = [0; 8];
+/// Independent numbers from 0 to 1.
+fn uniform(seed: u64, position: usize) -> impl Iterator<Item = f64> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(&seed.to_le_bytes()).update(&(position as u64).to_le_bytes());
-    hasher.finalize_xof().fill(&mut bytes);
-    u64::from_le_bytes(bytes) as f64 / u64::MAX as f64
+    let mut output = hasher.finalize_xof();
+    std::iter::repeat_with(move || {
+        let mut bytes = [0; 8];
+        output.fill(&mut bytes);
+        u64::from_le_bytes(bytes) as f64 / u64::MAX as f64
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     const PROBABILITIES: [f32; 5] = [0.1, 0.5, 0.05, 0.2, 0.15];
@@ -173,6 +166,48 @@ mod tests {
         assert_shares(Sampling { top_p: 0.8, ..plain }, [0.0, 0.5, 0.0, 0.2, 0.15]);
         assert_shares(Sampling { top_p: 0.8, top_k: 3, ..plain }, [0.0, 0.5, 0.0, 0.2, 0.0]);
         assert_shares(Sampling { top_p: 0.0, ..plain }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    }
+
+    /// The tokens that the rules keep, found by sorting them all.
+    fn kept(sampling: &Sampling, logits: &[f32]) -> Vec<Token> {
+        let peak = peak_of(logits);
+        let weigh = |logit: &f32| ((logit - peak) / sampling.temperature).exp();
+        let mut kept: Vec<Candidate> = (0..).zip(logits.iter().map(weigh)).collect();
+        kept.sort_by(|a, b| b.1.total_cmp(&a.1));
+        kept.truncate(if sampling.top_k > 0 { sampling.top_k } else { usize::MAX });
+        let mass = f64::from(sampling.top_p) * total(&kept);
+        kept.truncate(index_reaching(&kept, mass).unwrap() + 1);
+        kept.into_iter().map(|(token, _)| token).collect()
+    }
+
+    #[test]
+    fn over_many_stretches_exactly_the_kept_tokens_are_drawn() {
+        // Few heights, so that ties straddle every cut.
+        let logit =
+            |share: f64| if share < 0.3 { f32::NEG_INFINITY } else { (4.0 * share).floor() as f32 };
+        for row in [0, 2, 5] {
+            let logits: Vec<f32> =
+                uniform(row, 0).map(logit).take(100 + 39 * row as usize).collect();
+            for (top_k, top_p) in [(0, 1.0), (0, 0.83), (0, 0.07), (40, 1.0), (90, 0.51)] {
+                let sampling = Sampling { temperature: 2.0, top_k, top_p, ..Sampling::GREEDY };
+                let drawn: BTreeSet<_> = (0..8000).map(|at| sampling.pick(&logits, at)).collect();
+                let kept = BTreeSet::from_iter(kept(&sampling, &logits));
+                assert_eq!(drawn, kept, "row {row}, {sampling:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_best_tokens_are_found_however_steep_the_logits() {
+        for (row, spread) in (0..24).zip([1.0, 10.0, 3000.0].into_iter().cycle()) {
+            let logits = uniform(row, 0).map(|share| spread * share as f32);
+            let logits: Vec<f32> = logits.take(100 + 19 * row as usize).collect();
+            let mut best: Vec<Token> = (0..logits.len() as Token).collect();
+            best.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+            assert_eq!(Sampling::GREEDY.pick(&logits, 0), best[0]);
+            let top = Sampling { top_logprobs: Some(20), ..Sampling::GREEDY }.score(&logits, 0).top;
+            assert!(top.iter().map(|(token, _)| token).eq(&best[..20]), "row {row}");
+        }
     }
 
     #[test]

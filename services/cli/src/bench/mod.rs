@@ -10,6 +10,7 @@ mod nvme;
 mod pool;
 mod replay;
 mod report;
+mod sampling;
 mod stopwatch;
 
 use crate::model;
@@ -43,6 +44,8 @@ pub enum Command {
         #[command(flatten)]
         model: model::Choice,
     },
+    /// Time the choice of a token under each sampling setting, with no model
+    Sampling,
     /// Check the CUDA engine and the HBM tier on a GPU, then time them
     Gpu(gpu::Args),
 }
@@ -56,6 +59,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Gpu(args) => tokio::task::spawn_blocking(move || gpu::run(&args)).await?,
         Command::Index(args) => tokio::task::spawn_blocking(move || index::run(&args)).await?,
         Command::Nvme(args) => tokio::task::spawn_blocking(move || nvme::run(&args)).await?,
+        Command::Sampling => tokio::task::spawn_blocking(sampling::run).await?,
         Command::Grammar { model } => {
             let folder = model::locate_without_weights(&model.name).await?;
             tokio::task::spawn_blocking(move || grammar::run(&model::load_renderer(&folder)?))

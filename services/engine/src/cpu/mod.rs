@@ -12,6 +12,7 @@ mod folding;
 mod kv_layout;
 mod math;
 mod matmul;
+pub mod odds;
 mod ops;
 mod pairs;
 mod panels;
