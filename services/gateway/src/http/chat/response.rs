@@ -13,7 +13,7 @@ use crate::{
     http::{
         context::Report,
         error::ApiError,
-        openai::{self, caching, logprobs},
+        openai::{self, caching, logprobs::Logprobs},
         sse::Frames,
     },
     turn::{Outcome, ResponseId, Step, StopReason},
@@ -58,8 +58,22 @@ struct Object<'a, Choices> {
 struct Chunk {
     index: u32,
     delta: Value,
-    logprobs: Option<Value>,
+    logprobs: Option<Scores>,
     finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: u32,
+    message: Value,
+    logprobs: Option<Scores>,
+    finish_reason: &'static str,
+}
+
+#[derive(Serialize)]
+struct Scores {
+    content: Logprobs,
+    refusal: (),
 }
 
 impl Completion {
@@ -89,12 +103,12 @@ impl Completion {
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        let choice = json!({
-            "index": 0,
-            "message": message,
-            "logprobs": self.logprobs(&outcome.logprobs),
-            "finish_reason": finish_reason(&outcome.stop),
-        });
+        let choice = Choice {
+            index: 0,
+            message,
+            logprobs: self.logprobs(outcome.logprobs.clone()),
+            finish_reason: finish_reason(&outcome.stop),
+        };
         Object {
             usage: Some(usage(outcome)),
             prompt_cache_diagnostics: caching::diagnostics(&outcome.diagnosis),
@@ -112,7 +126,7 @@ impl Completion {
             Ok(Step::Started(_)) => {}
             Ok(Step::Text(text)) => {
                 let (delta, logprobs) =
-                    (json!({ "content": text.text }), self.logprobs(&text.logprobs));
+                    (json!({ "content": text.text }), self.logprobs(text.logprobs));
                 frames.data(&self.object([Chunk { delta, logprobs, ..Chunk::default() }]));
             }
             Ok(Step::Thinking(text)) => {
@@ -163,9 +177,8 @@ impl Completion {
         }
     }
 
-    fn logprobs(&self, tokens: &[v1::TokenLogprobs]) -> Option<Value> {
-        let list = || json!({ "content": logprobs::entries(tokens), "refusal": null });
-        self.shape.logprobs.then(list)
+    fn logprobs(&self, tokens: Vec<v1::TokenLogprobs>) -> Option<Scores> {
+        self.shape.logprobs.then_some(Scores { content: Logprobs(tokens), refusal: () })
     }
 }
 

@@ -2,11 +2,17 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Serialize, de::IgnoredAny};
-use serde_json::{Value, json};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::events::Events;
 use crate::{
-    http::openai::tools::{CUSTOM_INPUT, Origin},
+    http::openai::{
+        logprobs::Logprobs,
+        tools::{CUSTOM_INPUT, Origin},
+    },
     turn::ResponseId,
 };
 
@@ -34,18 +40,52 @@ pub struct Item {
     index: usize,
     /// A call's arguments.
     text: String,
-    logprobs: Vec<Value>,
+    logprobs: Logprobs,
+}
+
+/// An item as a response lists it.
+#[derive(Serialize)]
+pub struct Listed {
+    #[serde(flatten)]
+    pub fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<Vec<Part>>,
+}
+
+/// The text of a message or of reasoning.
+#[derive(Serialize)]
+pub struct Part {
+    #[serde(flatten)]
+    fields: Value,
+    /// Written once, since a stream repeats them four times as it ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<Box<RawValue>>,
+}
+
+/// The fields of an event that has a whole item.
+#[derive(Serialize)]
+struct Whole<'a> {
+    output_index: usize,
+    item: &'a Listed,
 }
 
 /// The fields of an event within an item.
 #[derive(Serialize)]
-struct Within<'a> {
+struct Within<'a, Rest> {
     item_id: &'a str,
     output_index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     content_index: Option<u32>,
     #[serde(flatten)]
-    rest: Value,
+    rest: Rest,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Content<'a> {
+    Delta { delta: &'a str, logprobs: &'a Logprobs },
+    Text { text: &'a str, logprobs: Option<&'a RawValue> },
+    Part { part: &'a Part },
 }
 
 impl Item {
@@ -57,20 +97,20 @@ impl Item {
             Kind::Call { .. } => "fc",
         };
         let id = format!("{prefix}_{response}{index}");
-        let item = Self { kind, id, index, text: String::new(), logprobs: Vec::new() };
-        let added = || json!({ "output_index": index, "item": item.json(Status::InProgress) });
-        events.send("response.output_item.added", added);
-        if let Some(part) = item.part() {
-            events.send("response.content_part.added", || item.within(json!({ "part": part })));
+        let item = Self { kind, id, index, text: String::new(), logprobs: Logprobs::default() };
+        let listed = item.listed(Status::InProgress, None);
+        events.send("response.output_item.added", || Whole { output_index: index, item: &listed });
+        if let Some(part) = &item.part() {
+            events.send("response.content_part.added", || item.within(Content::Part { part }));
         }
         item
     }
 
-    pub fn push(&mut self, delta: &str, logprobs: Vec<Value>, events: &mut Events) {
+    pub fn push(&mut self, delta: &str, logprobs: Logprobs, events: &mut Events) {
         let plain = || self.within(json!({ "delta": delta }));
         match &self.kind {
             Kind::Message => events.send("response.output_text.delta", || {
-                self.within(json!({ "delta": delta, "logprobs": logprobs }))
+                self.within(Content::Delta { delta, logprobs: &logprobs })
             }),
             Kind::Reasoning => events.send("response.reasoning_text.delta", plain),
             // Its input is a string inside these arguments, and is sent once it is whole.
@@ -78,15 +118,17 @@ impl Item {
             Kind::Call { .. } => events.send("response.function_call_arguments.delta", plain),
         }
         self.text += delta;
-        self.logprobs.extend(logprobs);
+        self.logprobs.0.extend(logprobs.0);
     }
 
     /// Returns the finished item.
-    pub fn close(self, mut status: Status, events: &mut Events) -> Value {
+    pub fn close(self, mut status: Status, events: &mut Events) -> Listed {
+        let part = self.part();
         let field = |name: &str, text: &str| self.within(json!({ name: text }));
         match &self.kind {
             Kind::Message => events.send("response.output_text.done", || {
-                self.within(json!({ "text": self.text, "logprobs": self.logprobs }))
+                let logprobs = part.as_ref().and_then(|part| part.logprobs.as_deref());
+                self.within(Content::Text { text: &self.text, logprobs })
             }),
             Kind::Reasoning => {
                 events.send("response.reasoning_text.done", || field("text", &self.text));
@@ -105,23 +147,21 @@ impl Item {
                 }
             }
         }
-        if let Some(part) = self.part() {
-            events.send("response.content_part.done", || self.within(json!({ "part": part })));
+        if let Some(part) = &part {
+            events.send("response.content_part.done", || self.within(Content::Part { part }));
         }
-        let item = self.json(status);
-        let done = || json!({ "output_index": self.index, "item": item });
+        let item = self.listed(status, part);
+        let done = || Whole { output_index: self.index, item: &item };
         events.send("response.output_item.done", done);
         item
     }
 
-    fn json(&self, status: Status) -> Value {
-        let content = Vec::from_iter(self.part().filter(|_| status != Status::InProgress));
+    fn listed(&self, status: Status, part: Option<Part>) -> Listed {
         let mut item = match &self.kind {
-            Kind::Message => json!({ "type": "message", "role": "assistant", "content": content }),
+            Kind::Message => json!({ "type": "message", "role": "assistant" }),
             Kind::Reasoning => json!({
                 "type": "reasoning",
                 "summary": [],
-                "content": content,
                 "encrypted_content": (status != Status::InProgress).then(|| pack(&self.text)),
             }),
             Kind::Call { origin, .. } if origin.is_custom => {
@@ -138,18 +178,20 @@ impl Item {
         }
         item["id"] = json!(self.id);
         item["status"] = json!(status);
-        item
+        let has_content = !matches!(self.kind, Kind::Call { .. });
+        Listed { fields: item, content: has_content.then(|| Vec::from_iter(part)) }
     }
 
-    fn part(&self) -> Option<Value> {
+    fn part(&self) -> Option<Part> {
         match self.kind {
-            Kind::Message => Some(json!({
-                "type": "output_text",
-                "text": self.text,
-                "annotations": [],
-                "logprobs": self.logprobs,
-            })),
-            Kind::Reasoning => Some(json!({ "type": "reasoning_text", "text": self.text })),
+            Kind::Message => Some(Part {
+                fields: json!({ "type": "output_text", "text": self.text, "annotations": [] }),
+                logprobs: to_raw_value(&self.logprobs).ok(),
+            }),
+            Kind::Reasoning => Some(Part {
+                fields: json!({ "type": "reasoning_text", "text": self.text }),
+                logprobs: None,
+            }),
             Kind::Call { .. } => None,
         }
     }
@@ -159,7 +201,7 @@ impl Item {
         arguments[CUSTOM_INPUT].as_str().unwrap_or_default().to_owned()
     }
 
-    fn within(&self, rest: Value) -> Within<'_> {
+    fn within<Rest>(&self, rest: Rest) -> Within<'_, Rest> {
         let content_index = (!matches!(self.kind, Kind::Call { .. })).then_some(0);
         Within { item_id: &self.id, output_index: self.index, content_index, rest }
     }

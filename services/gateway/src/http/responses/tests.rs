@@ -92,6 +92,27 @@ fn each<'a>(items: &'a Value, field: &str) -> Vec<&'a str> {
 }
 
 #[tokio::test]
+async fn log_probabilities_come_with_their_text_and_in_every_event_that_repeats_it() {
+    let delta = |text: &str, piece: &[u8], logprob| {
+        let token = v1::TokenLogprob { token: 7, piece: piece.to_vec(), logprob };
+        let logprobs = vec![v1::TokenLogprobs { chosen: Some(token.clone()), top: vec![token] }];
+        Step::Text(v1::TextDelta { text: text.to_owned(), logprobs })
+    };
+    let steps = [delta("", &[0xC3], -0.5), delta("é", &[0xA9], f32::NEG_INFINITY)];
+    let events = events(steps, Ok(Step::Ended(outcome(StopReason::EndTurn)))).await;
+
+    let entries = [(0xC3, -0.5), (0xA9, -9999.0)].map(|(byte, logprob)| {
+        let mut entry = json!({ "token": "\u{fffd}", "logprob": logprob, "bytes": [byte] });
+        entry["top_logprobs"] = json!([entry]);
+        entry
+    });
+    let places = ["", "", "/part", "/item/content/0", "/response/output/0/content/0"];
+    for (event, place) in events[events.len() - places.len()..].iter().zip(places) {
+        assert_eq!(event.pointer(place).unwrap()["logprobs"], json!(entries), "{event}");
+    }
+}
+
+#[tokio::test]
 async fn interleaved_thinking_and_calls_come_back_in_their_order() {
     let think = |text: &str| Step::Thinking(text.to_owned());
     let steps = [think("One"), think(" é"), text("So")].into_iter().chain(call("open", "{}"));

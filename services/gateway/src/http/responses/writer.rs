@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 use super::{
     compaction,
     events::Events,
-    item::{Item, Kind, Status},
+    item::{Item, Kind, Listed, Status},
     request::Echo,
 };
 use crate::{
     error::Error,
     http::{
         context::Report,
-        openai::{self, caching, logprobs, tools::Origins},
+        openai::{self, caching, logprobs::Logprobs, tools::Origins},
         sse::Frames,
     },
     turn::{Outcome, ResponseId, Step, StopReason},
@@ -32,7 +32,7 @@ pub struct Writer {
     progress: Progress,
     open: Option<Item>,
     /// The log-probabilities of tokens whose text is still held back.
-    early_logprobs: Vec<Value>,
+    early_logprobs: Logprobs,
     sent_events: u64,
     pub report: Report,
 }
@@ -42,7 +42,7 @@ struct Progress {
     status: Status,
     created_at: u64,
     completed_at: Option<u64>,
-    output: Vec<Value>,
+    output: Vec<Listed>,
     usage: Option<Value>,
     error: Option<Value>,
     incomplete_details: Option<Value>,
@@ -81,7 +81,7 @@ impl Writer {
             prompt_cache_diagnostics: None,
             context_window: None,
         };
-        let (early_logprobs, report) = (Vec::new(), Report::default());
+        let (early_logprobs, report) = (Logprobs::default(), Report::default());
         Self {
             id,
             model,
@@ -117,21 +117,21 @@ impl Writer {
                 self.hand_over(events);
             }
             Ok(Step::Text(delta)) => {
-                self.early_logprobs.extend(logprobs::entries(&delta.logprobs));
+                self.early_logprobs.0.extend(delta.logprobs);
                 if !delta.text.is_empty() {
                     let logprobs = mem::take(&mut self.early_logprobs);
                     self.run_of(Kind::Message, events).push(&delta.text, logprobs, events);
                 }
             }
             Ok(Step::Thinking(text)) => {
-                self.run_of(Kind::Reasoning, events).push(&text, Vec::new(), events);
+                self.run_of(Kind::Reasoning, events).push(&text, Logprobs::default(), events);
             }
             Ok(Step::CallStarted { id, name }) => {
                 self.run_of(Kind::Call { call_id: id, origin: self.origins.restore(name) }, events);
             }
             Ok(Step::CallArguments(fragment)) => {
                 if let Some(call) = &mut self.open {
-                    call.push(&fragment, Vec::new(), events);
+                    call.push(&fragment, Logprobs::default(), events);
                 }
             }
             Ok(Step::CallEnded) => self.close_item(Status::Completed, events),
@@ -148,7 +148,7 @@ impl Writer {
         for name in ["response.output_item.added", "response.output_item.done"] {
             events.send(name, || json!({ "output_index": 0, "item": item }));
         }
-        self.progress.output.push(item);
+        self.progress.output.push(Listed { fields: item, content: None });
     }
 
     /// The open item if it is of this kind, and otherwise a new one.
@@ -163,7 +163,7 @@ impl Writer {
 
     fn close_item(&mut self, status: Status, events: &mut Events) {
         // These tokens became no text.
-        self.early_logprobs.clear();
+        self.early_logprobs.0.clear();
         if let Some(item) = self.open.take() {
             self.progress.output.push(item.close(status, events));
         }
