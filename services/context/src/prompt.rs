@@ -1,5 +1,7 @@
 //! A rendered prompt, the map of its parts, and the little that it takes to extend one.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::topology::ToolSet;
@@ -14,7 +16,7 @@ pub struct Prompt {
     /// After the last comes the template's cue for a reply.
     pub spans: Vec<Span>,
     /// The tools that the [`Place::Tools`] span holds.
-    pub tools: ToolSet,
+    pub tools: Arc<ToolSet>,
     /// Where the next turn joins on.
     pub seam: Seam,
 }
@@ -78,7 +80,7 @@ impl Prompt {
         Self {
             tokens: [&self.tokens[..extension.keep], &extension.tokens].concat(),
             spans: [&self.spans[..], &extension.spans].concat(),
-            tools: self.tools.clone(),
+            tools: Arc::clone(&self.tools),
             seam: extension.seam,
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Compiler {
     llama_call_token: OnceLock<Option<Token>>,
     /// The recent grammars' matchers. They never advance, since each reply gets a copy.
     compiled: Mutex<Recent<Arc<Mutex<Matcher>>>>,
-    /// For each first draft of a grammar, what was left once its odd schemas were given up.
+    /// By the name of a shape, its grammar once its odd schemas were given up.
     settled: Mutex<Recent<Arc<str>>>,
 }
 
@@ -61,12 +61,12 @@ impl Compiler {
         self.build(grammar).map(drop)
     }
 
-    pub fn settled(&self, draft: &str) -> Option<Arc<str>> {
-        self.settled.lock().get(draft)
+    pub fn settled(&self, name: &str) -> Option<Arc<str>> {
+        self.settled.lock().get(name)
     }
 
-    pub fn settle(&self, draft: &str, settled: &Arc<str>) {
-        self.settled.lock().insert(draft, Arc::clone(settled));
+    pub fn settle(&self, name: &str, settled: &Arc<str>) {
+        self.settled.lock().insert(name, Arc::clone(settled), settled.len());
     }
 
     /// The control token that Llama 3 may put before a call.
@@ -80,7 +80,7 @@ impl Compiler {
             return Ok(matcher);
         }
         let matcher = Arc::new(Mutex::new(self.build(grammar)?));
-        self.compiled.lock().insert(grammar, Arc::clone(&matcher));
+        self.compiled.lock().insert(grammar, Arc::clone(&matcher), grammar.len());
         Ok(matcher)
     }
 

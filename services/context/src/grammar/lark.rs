@@ -28,7 +28,7 @@ pub struct Shape<'a> {
     pub call_token: Option<Token>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Thinking {
     Never,
     Optional,
@@ -55,6 +55,20 @@ impl Rules {
 }
 
 impl Shape<'_> {
+    /// A digest of all that its grammar follows from. It is far cheaper than writing the grammar,
+    /// and no tenant can find another shape that has it.
+    pub fn name(&self) -> String {
+        let Self { format, thinking, answer, calls, one_call_only, call_token } = self;
+        let calls: Vec<_> = (calls.iter())
+            .map(|Call { tool, follows_schema }| {
+                (&tool.name, tool.strict, follows_schema.then_some([&tool.schema]))
+            })
+            .collect();
+        let rest = format!("{format:?} {thinking:?} {answer:?} {one_call_only} {call_token:?}");
+        let text = serde_json::to_vec(&(calls, rest)).expect("a schema has text for keys");
+        blake3::hash(&text).to_string()
+    }
+
     /// Fails for a schema that the tool format cannot express.
     pub fn write(&self) -> Result<String, String> {
         let (mut rules, mut bodies) = (vec![self.start()], Vec::new());

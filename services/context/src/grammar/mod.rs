@@ -50,18 +50,15 @@ impl Renderer {
     /// milliseconds unless the same rules were seen recently.
     pub fn grammar(&self, rules: &ReplyRules) -> Result<Option<Arc<str>>, GrammarError> {
         let Some(shape) = self.shape(rules)? else { return Ok(None) };
-        let compiler = &self.compiler;
-        let draft = shape.write();
-        if let Ok(draft) = &draft
-            && let Some(settled) = compiler.settled(draft)
-        {
+        let (compiler, name) = (&self.compiler, shape.name());
+        if let Some(settled) = compiler.settled(&name) {
             return Ok(Some(settled));
         }
-        let settled: Arc<str> = match &draft {
-            Ok(draft) if compiler.check(draft).is_ok() => draft.as_str().into(),
+        let settled: Arc<str> = match shape.write() {
+            Ok(draft) if compiler.check(&draft).is_ok() => draft.into(),
             _ => loosen(shape, compiler)?.into(),
         };
-        draft.iter().for_each(|draft| compiler.settle(draft, &settled));
+        compiler.settle(&name, &settled);
         Ok(Some(settled))
     }
 

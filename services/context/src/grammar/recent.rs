@@ -6,14 +6,14 @@
 use std::collections::HashMap;
 use std::mem;
 
-/// What is made from a text is taken to grow with it, from a fixed part. A generation holds 64
-/// small entries, or a few of the largest.
+/// An entry is taken to grow with the bytes of its grammar, from a fixed part. A generation holds
+/// 64 small entries, or a few of the largest.
 const ENTRY_WEIGHT: usize = 32 << 10;
 const GENERATION_WEIGHT: usize = 2 << 20;
 
 pub struct Recent<V> {
-    newer: HashMap<String, V>,
-    older: HashMap<String, V>,
+    newer: HashMap<String, (V, usize)>,
+    older: HashMap<String, (V, usize)>,
     newer_weight: usize,
 }
 
@@ -25,21 +25,21 @@ impl<V> Default for Recent<V> {
 
 impl<V: Clone> Recent<V> {
     pub fn get(&mut self, text: &str) -> Option<V> {
-        if let Some(value) = self.newer.get(text) {
+        if let Some((value, _)) = self.newer.get(text) {
             return Some(value.clone());
         }
-        let value = self.older.remove(text)?;
-        self.insert(text, value.clone());
+        let (value, bytes) = self.older.remove(text)?;
+        self.insert(text, value.clone(), bytes);
         Some(value)
     }
 
-    pub fn insert(&mut self, text: &str, value: V) {
+    pub fn insert(&mut self, text: &str, value: V, bytes: usize) {
         if self.newer_weight >= GENERATION_WEIGHT {
             self.older = mem::take(&mut self.newer);
             self.newer_weight = 0;
         }
-        self.newer_weight += ENTRY_WEIGHT + text.len();
-        self.newer.insert(text.to_owned(), value);
+        self.newer_weight += ENTRY_WEIGHT + bytes;
+        self.newer.insert(text.to_owned(), (value, bytes));
     }
 }
 
@@ -50,9 +50,9 @@ mod tests {
     #[test]
     fn it_keeps_what_is_used_and_stays_small() {
         let mut recent = Recent::default();
-        recent.insert("used", 0);
+        recent.insert("used", 0, 4);
         for number in 1..1000 {
-            recent.insert(&number.to_string(), number);
+            recent.insert(&number.to_string(), number, 3);
             assert_eq!(recent.get("used"), Some(0));
             assert!(recent.newer.len() + recent.older.len() <= 128);
         }

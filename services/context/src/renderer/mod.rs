@@ -95,7 +95,7 @@ impl Renderer {
         }
         let output = self.template.render(&draft.input, latches).map_err(RenderError::Template)?;
 
-        let tools = ToolSet::new(tools);
+        let tools = Arc::new(ToolSet::new(tools));
         let sections = system.iter().enumerate();
         let mut opening: Vec<_> =
             sections.map(|(index, section)| (Place::Section(index), section.digest())).collect();

@@ -68,7 +68,7 @@ fn shuffled_tools_give_one_prompt_and_later_changes_follow_it() {
 
         let mut changed = tool("read");
         changed.schema["properties"]["offset"] = json!({ "type": "integer" });
-        let notice = first.tools.clone().update(&[changed, tool("grep")]).unwrap();
+        let notice = ToolSet::clone(&first.tools).update(&[changed, tool("grep")]).unwrap();
         let request = Message { notices: vec![notice], ..user("More") };
         conversation.messages.extend([Message::reply(Vec::new(), Vec::new()), request]);
         let next = ids(&renderer, &conversation);

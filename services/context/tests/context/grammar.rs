@@ -1,5 +1,7 @@
 //! What grammars admit and refuse.
 
+use std::collections::HashSet;
+
 use hearth_context::{
     GrammarError, Matcher, OutputFormat, Part, Renderer, ReplyRules, Token, Tool, ToolChoice,
     ToolFormat,
@@ -30,6 +32,31 @@ fn strict(schema: Value) -> [Tool; 1] {
 #[test]
 fn a_reply_with_no_rules_has_no_grammar() {
     assert_eq!(model(ToolFormat::Hermes).grammar(&ReplyRules::default()), Ok(None));
+}
+
+#[test]
+fn a_remembered_grammar_serves_only_the_same_rules() {
+    let (a, b) = (json!({ "type": "null" }), json!({ "type": "boolean" }));
+    let schemas = [json!({ "a": a, "b": b }), json!({ "b": b, "a": a }), json!({ "a": b, "b": b })]
+        .map(|properties| json!({ "type": "object", "properties": properties }));
+    let grammars = |model: &Renderer, schema: &Value| {
+        let (loose, strict) = ([tool("f", schema.clone())], strict(schema.clone()));
+        let (plain, output) = (ReplyRules::default(), &OutputFormat::Schema(schema.clone()));
+        let rules = [
+            ReplyRules { tools: &loose, ..plain },
+            ReplyRules { tools: &loose, choice: &ToolChoice::Required, ..plain },
+            ReplyRules { tools: &strict, choice: &ToolChoice::Required, ..plain },
+            ReplyRules { tools: &strict, ..plain },
+            ReplyRules { tools: &strict, one_call_only: true, ..plain },
+            ReplyRules { tools: &strict, in_thinking: true, ..plain },
+            ReplyRules { output, ..plain },
+        ];
+        rules.map(|rules| model.grammar(&rules).unwrap().unwrap())
+    };
+    let model = model(ToolFormat::Hermes);
+    let all: HashSet<_> = schemas.iter().flat_map(|schema| grammars(&model, schema)).collect();
+    // Only the first rules ignore the schema.
+    assert_eq!(all.len(), 1 + 6 * schemas.len());
 }
 
 #[test]

@@ -13,7 +13,7 @@ pub struct Outline {
     pub section_names: Arc<[String]>,
     pub scope: Scope,
     spans: Vec<Span>,
-    tools: ToolSet,
+    tools: Arc<ToolSet>,
     latches: Latches,
     root: KeyRoot,
     /// The last block before the reply's opening, which a template may write in two ways.
@@ -36,7 +36,7 @@ impl Outline {
             section_names,
             scope: blocks.scope.clone(),
             spans: prompt.spans.clone(),
-            tools: prompt.tools.clone(),
+            tools: Arc::clone(&prompt.tools),
             latches: prompt.seam.latches(),
             root: blocks.root,
             last_block: last.and_then(|index| Some((index, *blocks.ids.get(index)?))),

@@ -32,6 +32,7 @@ pub struct Setup {
 /// What a request says of itself.
 pub struct Offer<'a> {
     pub tools: &'a [Tool],
+    pub tool_set: &'a ToolSet,
     pub tools_key: Key,
     /// `None` if the template does not show it.
     pub today: Option<Day>,
@@ -40,7 +41,7 @@ pub struct Offer<'a> {
 
 impl Setup {
     pub fn new(offer: &Offer) -> Self {
-        let offered = ToolSet::new(offer.tools);
+        let offered = offer.tool_set.clone();
         let latches = Latches { day: offer.today, thinking: offer.thinking };
         Self {
             first_tools: offer.tools_key,
@@ -60,24 +61,25 @@ impl Setup {
     }
 
     pub fn offers(&self, tools: &ToolSet) -> bool {
-        self.offered.digest() == tools.digest()
+        self.offered == *tools
     }
 
     /// The setup of a later turn, whose newest message is at `index`.
     pub fn follow(self: &Arc<Self>, offer: &Offer, index: usize) -> Arc<Self> {
-        let mut offered = self.offered.clone();
         let new_day = offer.today.filter(|&today| Some(today) != self.told_day);
+        if new_day.is_none() && self.offers(offer.tool_set) {
+            return Arc::clone(self);
+        }
+        let mut offered = self.offered.clone();
         let notices = offered.update(offer.tools).into_iter().chain(new_day.map(Notice::Date));
-        let mut next: Option<Self> = None;
+        let mut next = Self { offered, told_day: offer.today, ..Self::clone(self) };
         for notice in notices {
-            let next = next.get_or_insert_with(|| Self::clone(self));
             let text = format!("{index} {notice:?}");
             next.identity = next.identity.then_text(&text);
             next.bytes += 2 * text.len();
             next.notices.push((index, notice));
         }
-        let told_day = offer.today;
-        next.map_or_else(|| Arc::clone(self), |next| Arc::new(Self { offered, told_day, ..next }))
+        Arc::new(next)
     }
 
     /// Names the prompt that this makes of a history.

@@ -96,6 +96,7 @@ impl Sessions {
         };
         let mut child = newborn(slot, head);
         self.store.fork(parent, &mut child)?;
+        self.views.share(parent, &child);
         self.describe(&child, slot)
     }
 }

@@ -11,6 +11,7 @@ mod history;
 mod listing;
 mod manual;
 mod moving;
+mod offers;
 mod prefix;
 mod purge;
 mod results;
@@ -31,6 +32,8 @@ pub use self::{
     listing::merge_pages,
 };
 use self::{
+    offers::Offers,
+    results::Readings,
     slots::{RunningTurn, Slot, Slots},
     views::Views,
 };
@@ -45,6 +48,8 @@ pub struct Sessions {
     pub store: Store,
     slots: Slots,
     views: Views,
+    offers: Offers,
+    readings: Readings,
     pipeline: Arc<Pipeline>,
     renderer: Arc<Renderer>,
 }
@@ -56,6 +61,8 @@ impl Sessions {
             store,
             slots: Slots::default(),
             views: Views::new(),
+            offers: Offers::new(),
+            readings: Readings::new(),
             pipeline,
             renderer,
         });
@@ -72,14 +79,6 @@ impl Sessions {
             history::page(&this.store, &session, this.describe(&session, slot)?, &request)
         })
         .await
-    }
-
-    pub async fn read_result(
-        self: &Arc<Self>,
-        key: SessionKey,
-        request: v1::ReadResultRequest,
-    ) -> Result<v1::ReadResultResponse, Error> {
-        self.locked(key, |this, session, _| results::read(&this.store, &session, request)).await
     }
 
     pub async fn close(self: &Arc<Self>, key: SessionKey) -> Result<v1::Session, Error> {
@@ -123,6 +122,7 @@ impl Sessions {
     /// Gives up the memory, the KV and the background work of a session that has no more turns.
     fn release(&self, session: &Stored) {
         self.views.forget(session);
+        self.readings.forget(session);
         self.pipeline.lifecycle.close(&session.key, session.head.view.epoch);
     }
 

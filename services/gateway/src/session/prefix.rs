@@ -16,7 +16,7 @@ use hearth_proto::v1;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{history, wire};
+use super::{history, offers::Offered, wire};
 use crate::{
     error::Error,
     store::{Changes, Head, Offer, Opening, Store, Stored, from_json, to_json},
@@ -116,13 +116,14 @@ fn shows_day(declared: &[DeclaredSection]) -> bool {
 }
 
 impl Update {
-    /// Returns the update, and the tools of this turn.
+    /// `offered` becomes the tools of this turn.
     pub fn new(
         store: &Store,
         session: &Stored,
         request: &v1::SendTurnRequest,
+        offered: &mut Offered,
         Surroundings { today, template_has_date, window_tokens }: Surroundings,
-    ) -> Result<(Self, Offer), Error> {
+    ) -> Result<Self, Error> {
         let mut told = Told::read(&session.head, today)?;
         let (mut notices, mut changes) = (Vec::new(), Changes::default());
         if told.day != today && (told.shows_day || template_has_date) {
@@ -135,10 +136,11 @@ impl Update {
             changes.sections = (!changed.is_empty()).then_some(sections);
             notices.extend(changed);
         }
-        let mut offer = store.offer(session)?.unwrap_or_default();
         if !request.add_tools.is_empty() || !request.remove_tools.is_empty() {
+            let mut offer = store.offer(session)?.unwrap_or_default();
             notices.extend(change_tools(&mut offer, request)?);
             changes.offer = Some(offer.clone());
+            *offered = offer.into();
         }
         let agents = agent_listing(&wire::entries(&request.agents));
         let skills = skill_listing(&wire::entries(&request.skills), window_tokens);
@@ -149,7 +151,7 @@ impl Update {
         }
         let attachment = |v1::Attachment { name, text }| Notice::Attachment { name, text };
         notices.extend(request.attachments.iter().cloned().map(attachment));
-        Ok((Self { told, notices, changes }, offer))
+        Ok(Self { told, notices, changes })
     }
 }
 

@@ -61,6 +61,7 @@ impl Sessions {
                 let _ = cancelled.result().await;
             }
         }
+        self.offers.forget(&TenantName::unchecked(&purge.tenant));
         Ok(())
     }
 }

@@ -99,7 +99,8 @@ impl Sessions {
         let Stored { key, head, .. } = &session;
         let template_has_date = self.renderer.uses_date();
         let surroundings = Surroundings { today: Day::today(), template_has_date, window_tokens };
-        let (mut update, offer) = Update::new(&self.store, &session, request, surroundings)?;
+        let mut offered = self.offers.current(&self.store, &session)?;
+        let mut update = Update::new(&self.store, &session, request, &mut offered, surroundings)?;
         if !request.restored_files.is_empty() {
             let files = request.restored_files.iter().cloned().map(|file| (file.name, file.text));
             let policy = self.rules(&session).policy;
@@ -107,8 +108,8 @@ impl Sessions {
             update.notices.extend(compactor.restore(&files.collect::<Vec<_>>()));
         }
         let mut options = wire::options(request)?;
-        options.tools = Some(offer.tools.into());
-        options.masked_tools.extend(offer.removed);
+        options.tools = Some(offered.tools);
+        options.masked_tools.extend(offered.removed);
 
         let mut messages = wire::messages(&request.messages)?;
         let last = messages.last_mut();

@@ -71,13 +71,24 @@ impl Views {
         self.0.put(key(session), kept, bytes);
     }
 
+    /// A new fork has its parent's turns and decisions, and so need not read and count them again.
+    pub fn share(&self, parent: &Stored, fork: &Stored) {
+        let tracked = self.0.read(key(parent), |kept| kept.tracked.clone());
+        // It has no copy of the decisions from before its view.
+        let can_catch_up = |it: &Tracked| it.decision_count >= fork.head.view.inherited_from;
+        if let Some(tracked) = tracked.filter(can_catch_up) {
+            self.keep(fork, Kept { tracked, ahead: None });
+        }
+    }
+
     /// It also ends the work on the session's next view.
     pub fn forget(&self, session: &Stored) {
         self.0.remove(key(session));
     }
 }
 
-fn key(session: &Stored) -> Key {
+/// Names what is kept of a session in memory. One that takes its id later has another.
+pub fn key(session: &Stored) -> Key {
     Key::root(&session.key.tenant).then_text(&session.head.log.name)
 }
 

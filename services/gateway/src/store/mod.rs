@@ -142,6 +142,11 @@ impl Store {
         self.get_json(&Key::Offer(session.log()))
     }
 
+    /// The same, unparsed.
+    pub fn offer_json(&self, session: &Stored) -> Result<Option<String>, StoreError> {
+        self.get(&Key::Offer(session.log()))
+    }
+
     pub fn sections(&self, session: &Stored) -> Result<Option<Sections>, StoreError> {
         self.get_json(&Key::Sections(session.log()))
     }

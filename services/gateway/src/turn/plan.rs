@@ -1,7 +1,10 @@
 //! All that is computed for a turn before a worker is asked. A prompt leaves room for a reply or is
 //! refused: it is never cut.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::HashSet,
+    sync::{Arc, OnceLock},
+};
 
 use hearth_context::{ReplyRules, Tool, topology::Sharing};
 use hearth_kvstore::Scope;
@@ -118,7 +121,8 @@ impl Plan {
 /// offered.
 fn masked_tools(options: &Options, offered: &[Tool], recall: &Recall) -> Vec<String> {
     let shown = recall.prompt().tools.names();
-    let removed = shown.filter(|name| offered.iter().all(|tool| tool.name != *name));
+    let offered: HashSet<&str> = offered.iter().map(|tool| tool.name.as_str()).collect();
+    let removed = shown.filter(|name| !offered.contains(name));
     options.masked_tools.iter().cloned().chain(removed.map(str::to_owned)).collect()
 }
 

@@ -3,11 +3,9 @@
 //! Each prefix of the history has a key, and the deepest key that is known wins. So rewinds, forks
 //! and side requests need no case of their own.
 
-use std::{cell::LazyCell, sync::Arc};
+use std::sync::Arc;
 
-use hearth_context::{
-    Conversation, Day, Digest, Message, RenderError, Role, Tool, topology::ToolSet,
-};
+use hearth_context::{Conversation, Day, Digest, Message, RenderError, Role, topology::ToolSet};
 
 use super::{Built, Found, Recall, Search, describe};
 use crate::{
@@ -31,12 +29,14 @@ impl Search<'_> {
         let keys = self.history_keys(&given, &digests);
         let replies: Vec<_> =
             (1..=newest).filter(|&index| given.messages[index].role == Role::Assistant).collect();
-        let link = self.splice(&mut given.messages, &keys, &replies, &given.tools);
+        let tool_set = &ToolSet::new(&given.tools);
+        let link = self.splice(&mut given.messages, &keys, &replies, tool_set);
 
-        let tools_key = self.tools_key(&given.tools);
+        let tools_key = self.tools_key(&given.tools, tool_set);
         let tools = self.memory.share_tools(tools_key, std::mem::take(&mut given.tools));
         let today = self.renderer.uses_date().then(Day::today);
-        let offer = Offer { tools: &tools, tools_key, today, thinking: given.latches.thinking };
+        let thinking = given.latches.thinking;
+        let offer = Offer { tools: &tools, tool_set, tools_key, today, thinking };
         let inherited = link.as_ref().map(|(_, link)| &link.setup).and_then(|setup| {
             let first_tools = self.memory.tools.get(setup.first_tools)?;
             setup.serves(&offer).then(|| (Arc::clone(setup), first_tools))
@@ -100,15 +100,14 @@ impl Search<'_> {
         messages: &mut [Message],
         keys: &[Key],
         replies: &[usize],
-        tools: &[Tool],
+        offered: &ToolSet,
     ) -> Option<(usize, Link)> {
-        let offered = LazyCell::new(|| ToolSet::new(tools));
         let mut last = None;
         for &index in replies {
             let links = &self.memory.links;
             // The client may have changed the reply. With other tools too, it is more likely another
             // conversation that opens alike, and must not be shown this one's tools.
-            let edited = || links.get(keys[index - 1]).filter(|link| link.setup.offers(&offered));
+            let edited = || links.get(keys[index - 1]).filter(|link| link.setup.offers(offered));
             if let Some(mut link) = links.get(keys[index]).or_else(edited) {
                 messages[index].generated = link.generated.take();
                 last = Some((index, link));

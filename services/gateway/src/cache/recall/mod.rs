@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use hearth_context::{
     Conversation, Digest, Message, Prompt, RenderError, Renderer, Role, Tool,
-    topology::order_results,
+    topology::{ToolSet, order_results},
 };
 
 use super::{BlockIds, Memory, ResponseId, Tokens, memory::Rendered, setup::Setup, shelf::Key};
-use crate::{auth::TenantName, error::Error, routing::Affinity, turn::Input};
+use crate::{auth::TenantName, error::Error, routing::Affinity, store::to_json, turn::Input};
 
 /// A prompt, and what the memory had to do with it.
 pub struct Recall {
@@ -134,20 +134,19 @@ impl Search<'_> {
     fn stored(&self, tenant: &TenantName, given: Conversation) -> Result<Recall, RenderError> {
         let built = (Arc::new(self.render(&given)?), None);
         let recall = describe(tenant, &given, built, true);
-        let tools = self.memory.share_tools(self.tools_key(&given.tools), given.tools);
+        let tools_key = self.tools_key(&given.tools, &recall.prompt().tools);
+        let tools = self.memory.share_tools(tools_key, given.tools);
         Ok(Recall { first_tools: Some(Arc::clone(&tools)), tools, ..recall })
     }
 
     /// Lists with one key stand in for each other in grammars too. So it also covers which tools
     /// are strict, and the order of their keys, in which the model must write them.
-    fn tools_key(&self, tools: &[Tool]) -> Key {
-        let digest = |tool: &Tool| match tool.strict {
-            true => self.root.then(tool.digest().0).then_text(&tool.schema.to_string()).digest(),
-            false => tool.digest().0,
-        };
-        let mut digests: Vec<_> = tools.iter().map(digest).collect();
-        digests.sort_unstable();
-        digests.into_iter().fold(self.root, Key::then)
+    fn tools_key(&self, tools: &[Tool], set: &ToolSet) -> Key {
+        let mut strict: Vec<_> = tools.iter().filter(|tool| tool.strict).collect();
+        strict.sort_unstable_by_key(|tool| &tool.name);
+        strict.into_iter().fold(self.root.then(set.digest().0), |key, tool| {
+            key.then_text(&tool.name).then_text(&to_json(&tool.schema))
+        })
     }
 
     fn render(&self, conversation: &Conversation) -> Result<Rendered, RenderError> {

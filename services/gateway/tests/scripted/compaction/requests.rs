@@ -79,3 +79,34 @@ async fn a_result_too_large_for_any_page_is_previewed_and_read_back_whole() {
         assert_eq!(rig.client.read_result(request).await.unwrap_err().code(), code);
     }
 }
+
+#[tokio::test]
+async fn a_call_id_gives_its_latest_result_however_far_back_and_whatever_was_read_before() {
+    let mut rig = start(without_prewarming()).await;
+    let read = async |rig: &mut Rig, wanted: Wanted, offset| {
+        let request =
+            v1::ReadResultRequest { session_id: "s".into(), result: Some(wanted), offset };
+        rig.client.read_result(request).await.map(|piece| piece.into_inner())
+    };
+    let by_id = || Wanted::CallId("call".into());
+    run(&mut rig, result("1", "call".into(), "old\n".repeat(300_000)), "ok").await;
+    let old = read(&mut rig, by_id(), 0).await.unwrap();
+    run(&mut rig, result("2", "call".into(), "new\n".repeat(300_000)), "ok").await;
+    // More than one taking of the lock searches.
+    for number in 3..70 {
+        run(&mut rig, turn(&number.to_string(), "q"), "ok").await;
+    }
+
+    let by_place = || Wanted::Part(old.part.clone().unwrap());
+    let rest = old.next_offset;
+    for (wanted, offset, word) in [
+        (by_id(), 0, "new"),
+        (by_place(), rest, "old"),
+        (by_place(), 0, "old"),
+        (by_id(), rest, "new"),
+    ] {
+        assert!(read(&mut rig, wanted, offset).await.unwrap().text.starts_with(word));
+    }
+    let unknown = read(&mut rig, Wanted::CallId("other".into()), 0).await;
+    assert_eq!(unknown.unwrap_err().code(), Code::NotFound);
+}
