@@ -7,6 +7,7 @@
 
 mod affinity;
 mod schedulers;
+mod seats;
 mod suspects;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -16,8 +17,8 @@ use hearth_cluster::{ClusterView, Member, Peers, ServedModel};
 use hearth_kvstore::KeyRoot;
 use hearth_proto::v1;
 
-pub use self::{affinity::Affinity, schedulers::Abridgeable};
-use self::{affinity::LastWorkers, schedulers::Schedulers, suspects::Suspects};
+pub use self::{affinity::Affinity, schedulers::Abridgeable, seats::Seat};
+use self::{affinity::LastWorkers, schedulers::Schedulers, seats::Seats, suspects::Suspects};
 use crate::{error::Error, metrics::Metrics};
 
 /// How many workers a readiness check asks at once.
@@ -29,6 +30,7 @@ pub struct Router {
     schedulers: Schedulers,
     suspects: Suspects,
     last_workers: LastWorkers,
+    seats: Seats,
     metrics: Arc<Metrics>,
 }
 
@@ -52,7 +54,8 @@ impl Router {
     pub fn new(model: String, view: ClusterView, peers: Peers, metrics: Arc<Metrics>) -> Self {
         let suspects = Suspects::new(peers.clone(), view.clone());
         let schedulers = Schedulers::new(view.schedulers.clone(), peers, suspects.clone());
-        Self { model, view, schedulers, suspects, last_workers: LastWorkers::new(), metrics }
+        let (last_workers, seats) = (LastWorkers::new(), Seats::default());
+        Self { model, view, schedulers, suspects, last_workers, seats, metrics }
     }
 
     pub fn view(&self) -> &ClusterView {
@@ -101,22 +104,25 @@ impl Router {
         })
     }
 
-    /// Picks the workers for a prompt of `candidate`'s root. It fails only if a scheduler refuses.
+    /// Picks the workers for a prompt of `candidate`'s root. It fails only for load.
     pub async fn place(
         &self,
         mut request: v1::PlaceRequest,
         chain: Abridgeable<'_>,
         affinity: Affinity,
         candidate: Candidate,
-    ) -> Result<v1::PlaceResponse, Error> {
+    ) -> Result<(v1::PlaceResponse, Option<Seat>), Error> {
         request.avoid.extend(self.suspects.addresses());
         let placed = self.schedulers.place(&request, chain, affinity).await?;
         let placed = placed.filter(|placed| !request.avoid.contains(&placed.decode_address));
         self.metrics.count_placement(if placed.is_some() { "scheduler" } else { "gateway" });
         let decode_address = candidate.address;
+        // As with a scheduler, neither a reply that has begun nor idle work is refused.
+        let needs_seat = placed.is_none() && !request.resuming && !request.idle;
+        let seat = if needs_seat { Some(self.seats.take(&decode_address).await?) } else { None };
         let placed = placed.unwrap_or(v1::PlaceResponse { decode_address, ..Default::default() });
         self.last_workers.set(affinity, &placed.decode_address);
-        Ok(placed)
+        Ok((placed, seat))
     }
 
     /// Keeps every turn away from a worker whose connection broke, until it answers again.

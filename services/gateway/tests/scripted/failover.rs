@@ -163,3 +163,31 @@ async fn a_worker_is_sent_the_history_only_if_it_has_not_seen_it() {
     assert_eq!(sent(&mut rig, "3", "s").await, (4208, 4208, 3));
     assert_eq!(sent(&mut rig, "4", "t").await, (4212, 116, 3));
 }
+
+#[tokio::test]
+async fn with_no_scheduler_only_a_handful_of_prompts_wait_on_a_worker() {
+    let mut rig = Rig::start().await;
+    let in_session =
+        |id: usize| v1::SendTurnRequest { session_id: id.to_string(), ..turn("1", "q") };
+    for id in 0..9 {
+        let session = v1::CreateSessionRequest { session_id: id.to_string(), ..Default::default() };
+        rig.client.create_session(session).await.unwrap();
+    }
+    let mut waiting = Vec::new();
+    for id in 0..8 {
+        waiting.push((send(&mut rig, in_session(id)).await, rig.next_call().await));
+    }
+    let refused = read_to_end(send(&mut rig, in_session(8)).await);
+    tokio::select! {
+        ending = refused => assert_eq!(ending.unwrap_err().code(), Code::ResourceExhausted),
+        _ = rig.next_call() => panic!("the worker was sent one more"),
+    }
+
+    // A reply that is being written makes room, and needs none if it loses its worker.
+    let (mut events, call) = waiting.pop().unwrap();
+    call.write("a");
+    events.message().await.unwrap();
+    waiting.push((send(&mut rig, in_session(8)).await, rig.next_call().await));
+    drop(call);
+    assert_eq!(rig.next_call().await.job.generated_tokens, 1);
+}

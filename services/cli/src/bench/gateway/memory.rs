@@ -23,6 +23,8 @@ const STREAMS_PER_WORKER: u32 = 1000;
 /// With these, no reply ends while the streams open.
 const STEP_SECONDS: f64 = 0.005;
 const STREAM_TOKENS: u32 = 100_000;
+/// Most streams wait in a worker's queue, which must not get them refused.
+const LENIENT: [&str; 2] = ["--ttft-target=86400s", "--inter-token-target=86400s"];
 
 pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
     let etcd =
@@ -30,6 +32,8 @@ pub async fn run(args: &Args) -> anyhow::Result<Vec<Row>> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let (model, sim) = (&args.model.name, format!("{SIM},step={STEP_SECONDS}"));
+    let _scheduler =
+        Server::start(model, &[&["scheduler", "--etcd", etcd][..], &LENIENT].concat()).await?;
     let mut workers = Vec::new();
     for _ in 0..args.streams.div_ceil(STREAMS_PER_WORKER).max(1) {
         let arguments = [&["worker", "--etcd", etcd, &sim][..], &ENGINE].concat();

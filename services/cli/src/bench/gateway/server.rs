@@ -35,7 +35,7 @@ impl Server {
         for name in variables.filter(|name| name.as_encoded_bytes().starts_with(b"HEARTH_")) {
             command.env_remove(name);
         }
-        command.args(arguments).args(["--model", model, "--data-dir"]).arg(data.path());
+        command.args(arguments).env("HEARTH_MODEL", model).env("HEARTH_DATA_DIR", data.path());
         command.env("HEARTH_LOG", "error").stdout(Stdio::piped()).kill_on_drop(true);
         let mut process = command.spawn()?;
         let stdout = process.stdout.take().context("the server has no output")?;

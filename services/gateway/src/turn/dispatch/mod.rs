@@ -21,7 +21,7 @@ use crate::{
     cache::{BlockIds, Tokens},
     error::{Error, is_broken_connection},
     lifecycle::{Facts, Report},
-    routing::Affinity,
+    routing::{Affinity, Seat},
 };
 
 /// What is the same for every attempt at a turn.
@@ -56,6 +56,7 @@ pub struct Dispatch {
     /// The root of the first worker that accepted the turn.
     key_root: Option<KeyRoot>,
     retry: Retry,
+    seat: Option<Seat>,
     /// Tells the workers of the latest attempt how the turn ends.
     report: Option<Report>,
     trace: Trace,
@@ -81,6 +82,7 @@ impl Dispatch {
             edit_refusal: String::new(),
             key_root: None,
             retry,
+            seat: None,
             report: None,
             trace: Trace::default(),
         }
@@ -139,6 +141,7 @@ impl Dispatch {
 
     /// Takes note of an event, and returns it if it is news.
     fn note(&mut self, mut event: Event) -> Option<Event> {
+        self.seat = None;
         match &mut event {
             // A later worker's prompt is not the client's.
             Event::Prompt(_) if self.has_usage => return None,
@@ -177,6 +180,7 @@ impl Dispatch {
     }
 
     fn fail(&mut self, address: &str, reached: Reached, status: &Status) -> Result<(), Error> {
+        self.seat = None;
         if is_broken_connection(status) {
             self.pipeline.router.suspect(address);
         }

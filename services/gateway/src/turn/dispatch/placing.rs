@@ -73,7 +73,7 @@ impl Dispatch {
             ..Default::default()
         };
         let chain = Abridgeable { ids: &blocks.ids, seen_blocks: 0 };
-        let placed = router.place(request, chain, self.work.affinity, candidate).await?;
+        let (placed, _) = router.place(request, chain, self.work.affinity, candidate).await?;
         let fetched = placed.holders.iter().map(|holder| holder.blocks);
         let held_blocks = fetched.fold(placed.matched_blocks, u32::max);
         let share = f64::from(held_blocks) / blocks.ids.len().max(1) as f64;
@@ -112,7 +112,7 @@ impl Dispatch {
 
     /// The decode worker's address, and what to send it with the prompt.
     async fn place(
-        &self,
+        &mut self,
         candidate: Candidate,
         blocks: &BlockIds,
     ) -> Result<(String, v1::DecodeRequest), Error> {
@@ -141,8 +141,10 @@ impl Dispatch {
             chain = Abridgeable { ids: splice.source(), seen_blocks: 0 };
             request.prompt_tokens = (chain.ids.len() * BLOCK_TOKENS + 1) as u32;
         }
-        let v1::PlaceResponse { decode_address, mut prefill_address, holders, .. } =
+        let (placed, seat) =
             self.pipeline.router.place(request, chain, affinity, candidate).await?;
+        self.seat = seat;
+        let v1::PlaceResponse { decode_address, mut prefill_address, holders, .. } = placed;
         if self.work.splice.is_some() {
             prefill_address.clear();
         }
