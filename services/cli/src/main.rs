@@ -106,8 +106,13 @@ fn run() -> anyhow::Result<ExitCode> {
     let Hearth { command } = Hearth::from_arg_matches(&parser.get_matches_from(arguments))?;
     // These threads only move requests and tokens. The cores are for the engine.
     let threads = (std::thread::available_parallelism()?.get() / 4).clamp(2, 8);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    // Idle blocking threads are woken in turn, so a few periodic tasks would keep all those of a
+    // burst alive through tokio's usual 10 s.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .thread_keep_alive(std::time::Duration::from_secs(1))
+        .enable_all()
+        .build()?;
     let config = command.telemetry();
     let logs_json = config.json;
     let telemetry = runtime.block_on(async { hearth_cluster::init_telemetry(config) })?;
