@@ -92,7 +92,7 @@ impl<'a> Load<'a> {
         };
         self.tally.count(&format!("attempts: {name}"));
         if let Some(why) = violation {
-            self.blame(&conversation, why);
+            self.blame(&conversation, &format!("attempt {name}"), why);
         }
         if conversation.is_over() || matches!(ending, Ending::Wrong(_)) {
             self.over.borrow_mut().push(conversation);
@@ -117,17 +117,19 @@ impl<'a> Load<'a> {
         let check = async |conversation: Conversation| {
             let gateway = &self.doors[0].grpc[conversation.tenant];
             let tokens = conversation.check_tokens(reference).await;
-            for result in [tokens, conversation.check_stored(gateway).await] {
-                result.unwrap_or_else(|why| self.blame(&conversation, &why));
-            }
+            tokens.unwrap_or_else(|why| self.blame(&conversation, "wrong token", &why));
+            let stored = conversation.check_stored(gateway).await;
+            stored.unwrap_or_else(|why| self.blame(&conversation, "wrong session", &why));
             let kind = if conversation.is_grpc { "gRPC" } else { "HTTP" };
             self.tally.add(&format!("checked turns: {kind}"), conversation.finished as u64);
         };
         stream::iter(all).for_each_concurrent(4, check).await;
     }
 
-    fn blame(&self, Conversation { number, is_grpc, finished, .. }: &Conversation, why: &str) {
-        let kind = if *is_grpc { "gRPC" } else { "HTTP" };
-        self.tally.violation(&format!("{kind} conversation {number}, {finished} turns in: {why}"));
+    fn blame(&self, conversation: &Conversation, kind: &str, why: &str) {
+        let Conversation { number, is_grpc, finished, .. } = conversation;
+        let api = if *is_grpc { "gRPC" } else { "HTTP" };
+        self.tally
+            .violation(kind, &format!("{api} conversation {number}, {finished} turns in: {why}"));
     }
 }

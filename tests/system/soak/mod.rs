@@ -130,7 +130,7 @@ async fn check_recovery(members: &[Member], load: &Load<'_>, tally: &Tally) {
         let before = computed(member).await;
         sleep(RECOVERY).await;
         if computed(member).await == before {
-            tally.violation(&format!("{} gets no work", member.name));
+            tally.violation("gets no work", &member.name);
         }
     });
     futures::future::join_all(checks).await;
@@ -144,7 +144,7 @@ async fn check_recovery(members: &[Member], load: &Load<'_>, tally: &Tally) {
         if status["state"] != "ready"
             || status["members"].as_array().unwrap().len() != members.len()
         {
-            tally.violation(&format!("{} reports {status}", gateway.name));
+            tally.violation("misses a member", &format!("{} reports {status}", gateway.name));
         }
     }
 }

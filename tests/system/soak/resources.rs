@@ -70,7 +70,7 @@ pub async fn at_rest(members: &[Member], tally: &Tally) -> Vec<Usage> {
         for gauge in BUSY {
             while total(member.server(), gauge).await > 0 {
                 if Instant::now() > deadline {
-                    tally.violation(&format!("{gauge} of {} stays above zero", member.name));
+                    tally.violation("busy at rest", &format!("{gauge} of {}", member.name));
                     break;
                 }
                 sleep(Duration::from_millis(500)).await;
@@ -87,7 +87,7 @@ pub async fn check_against(baseline: &[Usage], members: &[Member], tally: &Tally
         let life = if member.is_mortal { "restarted" } else { "never killed" };
         tally.say(&format!("{} ({life}): from {before:?} to {after:?}", member.name));
         if !after.is_within(before) {
-            tally.violation(&format!("{} holds more than it did", member.name));
+            tally.violation("holds more than it did", &member.name);
         }
     }
 }

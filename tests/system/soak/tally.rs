@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Later ones are only counted.
-const MOST_SHOWN: u64 = 100;
+/// Later violations of a kind are only counted.
+const MOST_SHOWN: u64 = 20;
 const VIOLATIONS: &str = "violations";
 
 pub struct Tally {
@@ -44,10 +44,12 @@ impl Tally {
         self.longest_attempt.set(self.longest_attempt.get().max(length));
     }
 
-    pub fn violation(&self, what: &str) {
+    pub fn violation(&self, kind: &str, details: &str) {
+        let name = format!("{VIOLATIONS}: {kind}");
         self.count(VIOLATIONS);
-        if self.violations() <= MOST_SHOWN {
-            self.say(&format!("VIOLATION: {what}"));
+        self.count(&name);
+        if self.get(&name) <= MOST_SHOWN {
+            self.say(&format!("VIOLATION: {kind}: {details}"));
         }
     }
 
