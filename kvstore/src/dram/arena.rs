@@ -121,8 +121,8 @@ impl Mapping {
         let memfd = rustix::fs::memfd_create("hearth-kv", flags)?;
         rustix::fs::ftruncate(&memfd, self.bytes.len() as u64)?;
         let (address, length) = (self.address(0).cast(), self.bytes.len());
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces a part of our own reservation, of which nothing is lent yet.
         // Dropping the reservation unmaps it.
         unsafe { rustix::mm::mmap(address, length, access, flags, &memfd, 0) }?;

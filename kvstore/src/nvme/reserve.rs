@@ -105,7 +105,8 @@ impl NvmeTier {
     /// Notes the length of a drive's file, or with `None` that it could not grow.
     pub fn end_growth(&mut self, drive: usize, file_pages: Option<Pages>) {
         let share = &mut self.shares[drive];
-        (share.growing, share.cramped) = (false, file_pages.is_none());
+        share.growing = false;
+        share.cramped = file_pages.is_none();
         share.space.grow_to(file_pages.unwrap_or(0));
     }
 

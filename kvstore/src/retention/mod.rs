@@ -193,7 +193,9 @@ impl Retention {
     fn enter(&mut self, slot: Slot, phase: Phase) {
         let turn = &mut self.turns[slot.index()];
         self.timers.remove(&(turn.stage_ends(), slot));
-        (turn.class.phase, turn.since, turn.stage) = (phase, self.now, Stage::default());
+        turn.class.phase = phase;
+        turn.since = self.now;
+        turn.stage = Stage::default();
         self.value(slot);
     }
 

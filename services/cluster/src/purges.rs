@@ -70,7 +70,8 @@ impl Purges {
                 let latest = log.latest.entry((purge.tenant.clone(), purge.session.clone()));
                 let latest = latest.or_default();
                 if *latest < purge.unix_ms {
-                    (*latest, is_news) = (purge.unix_ms, true);
+                    *latest = purge.unix_ms;
+                    is_news = true;
                     purge.add_to(Arc::make_mut(&mut log.purged));
                 }
             }

@@ -87,7 +87,8 @@ impl Encoder {
                     after = After::Control;
                 }
                 self.encode_as_text(&unescape(stretch), after, ids)?;
-                (done, after) = (control.start, After::Control);
+                done = control.start;
+                after = After::Control;
             }
             stretch_start = control.end;
         }
@@ -116,7 +117,9 @@ impl Encoder {
                     next += 1;
                 }
                 next = ids.len().min(next + 1);
-                (stretch, wanted, spelled) = (&piece[control.end..], 0, 0);
+                stretch = &piece[control.end..];
+                wanted = 0;
+                spelled = 0;
             }
             wanted += if stretch.contains(MARK) { unescape(stretch).len() } else { stretch.len() };
             while spelled < wanted && is_text(next) {
@@ -152,7 +155,8 @@ impl Encoder {
         let mut done = 0;
         for cut in self.markers.find(text).map(|marker| marker.start + 1).chain([text.len()]) {
             ids.extend(self.part(&text[done..cut], after, Spellings::AsText)?);
-            (done, after) = (cut, After::Text);
+            done = cut;
+            after = After::Text;
         }
         Ok(())
     }

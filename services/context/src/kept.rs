@@ -29,7 +29,8 @@ impl Prompt {
         for (before, after) in pairs.take_while(|(before, after)| before.place == after.place) {
             let (head, tail) = alike_ends(&old, from..before.end, new, to..after.end);
             keep(from, to, head);
-            (from, to) = (before.end, after.end);
+            from = before.end;
+            to = after.end;
             keep(from - tail, to - tail, tail);
         }
         keep(from, to, alike_ends(&old, from..old.len(), new, to..new.len()).0);

@@ -89,7 +89,8 @@ impl Rope {
                 let mut low = index_of(beta_fast.unwrap_or(32.0)).max(0.0);
                 let mut high = index_of(beta_slow.unwrap_or(1.0)).min(size - 1.0);
                 if truncate.unwrap_or(true) {
-                    (low, high) = (low.floor(), high.ceil());
+                    low = low.floor();
+                    high = high.ceil();
                 }
                 let slowed = |index: usize| (index as f32 - low) / (high - low).max(0.001);
                 plain

@@ -200,8 +200,9 @@ impl Lifecycle {
             call(abridged(blocks.ids.len(), |skipped| {
                 let (after, mut block_ids) = abridge(&blocks.ids, skipped);
                 block_ids.extend(&last_ids);
-                let (client, stop, leases) =
-                    (self.client(&address), ending.stop.into(), ending.leases());
+                let client = self.client(&address);
+                let stop = ending.stop.into();
+                let leases = ending.leases();
                 let request = v1::EndTurnRequest { turn, block_ids, stop, leases, after };
                 async move { client?.end_turn(request).await }
             }))

@@ -91,8 +91,8 @@ impl LifecycleService for Lifecycle {
         let chain = self.passages.restore_ids(&request.after, &request.block_ids)?.ids;
         for (shard, chain) in self.shards(&chain) {
             let session = request.session.map(|session| SessionId(session.wrapping_add(shard)));
-            let (id, turn) =
-                (TurnId(request.turn.wrapping_add(shard)), Turn { session, ..request.into() });
+            let id = TurnId(request.turn.wrapping_add(shard));
+            let turn = Turn { session, ..request.into() };
             let hint = if request.elsewhere { Hint::Move } else { Hint::Begin };
             self.pool.hint(hint(id, &chain, turn), Instant::now());
         }

@@ -46,8 +46,8 @@ pub struct ReportMetrics {
 
 impl ReportMetrics {
     pub fn of(node: &Node) -> Self {
-        let (failed_writes, computed_tokens) =
-            (node.pool.failed_writes(), node.load.computed_tokens());
+        let failed_writes = node.pool.failed_writes();
+        let computed_tokens = node.load.computed_tokens();
         Self { report: node.report(), failed_writes, computed_tokens }
     }
 

@@ -35,7 +35,8 @@ impl Watch {
         let mut changes = self.in_pool.drain();
         if let Some(vllm) = self.vllm.as_ref().filter(|_| changes.reset) {
             let (snapshot, receiver) = vllm.watch();
-            (in_vllm, self.in_vllm) = (snapshot, Some(receiver));
+            in_vllm = snapshot;
+            self.in_vllm = Some(receiver);
         }
         changes.events.extend(in_vllm);
         changes

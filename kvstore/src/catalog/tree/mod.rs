@@ -152,9 +152,12 @@ impl<V: Footprint> Tree<V> {
         self.len += 1;
         let node = &mut self.nodes[handle];
         debug_assert!(node.value.is_none());
-        (node.used_at, node.parent, node.standing) = (self.clock, parent, standing);
+        node.used_at = self.clock;
+        node.parent = parent;
+        node.standing = standing;
         node.account = self.accounts.charge(owner, value.bytes());
-        (node.covered, node.value) = (false, Some(value));
+        node.covered = false;
+        node.value = Some(value);
         self.meet_leases(handle);
         self.claim_arrival(handle);
         self.rerank(handle);

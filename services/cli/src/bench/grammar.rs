@@ -78,8 +78,8 @@ fn time_reply(
     let grammar = renderer.grammar(rules)?.context("the case has a grammar")?;
     let follow = |is_masked| time_matcher(renderer, &grammar, &tokens, is_masked);
     let parse = || {
-        let (started, mut parser) =
-            (Instant::now(), renderer.parser(rules, Vec::new(), String::new()));
+        let started = Instant::now();
+        let mut parser = renderer.parser(rules, Vec::new(), String::new());
         let steps: usize = tokens.iter().map(|&token| parser.push(token).len()).sum();
         ensure!(steps > 0, "the reply gave no steps");
         Ok(started.elapsed())

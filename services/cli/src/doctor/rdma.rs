@@ -20,8 +20,8 @@ pub fn ports(root: &Path) -> Vec<Port> {
     let can_open = |verbs: &String| {
         File::options().read(true).write(true).open(root.join("dev/infiniband").join(verbs)).is_ok()
     };
-    let (devices, verbs) =
-        (root.join("sys/class/infiniband"), root.join("sys/class/infiniband_verbs"));
+    let devices = root.join("sys/class/infiniband");
+    let verbs = root.join("sys/class/infiniband_verbs");
     let usable = names(&verbs).into_iter().filter(can_open);
     let usable: Vec<_> = usable.map(|name| text(verbs.join(name).join("ibdev"))).collect();
     let mut ports = Vec::new();
@@ -49,8 +49,8 @@ pub fn check(ports: &[Port], is_rdma_build: bool) -> Finding {
         let names = ports.iter().filter(|port| is_meant(port)).map(|port| port.name.as_str());
         names.collect::<Vec<_>>().join(", ")
     };
-    let (active, usable) =
-        (list(|port| port.is_active), list(|port| port.is_active && port.is_open));
+    let active = list(|port| port.is_active);
+    let usable = list(|port| port.is_active && port.is_open);
     let (detail, remedy) = if ports.is_empty() {
         ("no device; blocks cross machines over TCP".to_owned(), "For RDMA, load the NIC's driver.")
     } else if active.is_empty() {

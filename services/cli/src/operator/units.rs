@@ -20,7 +20,8 @@ pub fn count(count: u64) -> String {
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value /= step;
+        unit += 1;
     }
     let decimals = usize::from(unit > 0 && value < 99.95);
     format!("{value:.decimals$}{}", units[unit])

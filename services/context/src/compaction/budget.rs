@@ -46,11 +46,11 @@ impl Compactor<'_> {
             // Dense text could fill the window with fewer characters, and no summary would help.
             let opening_tokens = self.meter.framing(view).opening;
             let most_tokens = self.limits.hard_tokens.saturating_sub(opening_tokens) / 2;
-            if fresh.iter().map(|it| it.text().len()).sum::<usize>() > most_tokens {
+            if fresh.iter().map(|result| result.text().len()).sum::<usize>() > most_tokens {
                 self.shorten_largest(&mut fresh, most_tokens, |text| self.meter.text(text));
             }
         }
-        fresh.sort_by_key(|it| it.shown.part);
+        fresh.sort_by_key(|result| result.shown.part);
         let replace = |it: Candidate| Some(Replacement { part: it.shown.part, text: it.preview? });
         let replacements: Vec<_> = fresh.into_iter().filter_map(replace).collect();
         (!replacements.is_empty()).then_some(Decision::Replace(replacements))
@@ -59,7 +59,8 @@ impl Compactor<'_> {
     fn shorten_largest(&self, fresh: &mut [Candidate], most: usize, size: impl Fn(&str) -> usize) {
         let share = self.limits.budget_characters / fresh.len().max(1);
         let characters = share.min(self.limits.preview_characters).max(LEAST_PREVIEW_CHARACTERS);
-        let mut sized: Vec<_> = fresh.iter_mut().map(|it| (size(it.text()), it)).collect();
+        let mut sized: Vec<_> =
+            fresh.iter_mut().map(|result| (size(result.text()), result)).collect();
         sized.sort_by_key(|(size, it)| (Reverse(*size), it.shown.part));
         let mut total: usize = sized.iter().map(|(size, _)| size).sum();
         for (before, candidate) in sized {

@@ -94,14 +94,18 @@ impl<'a> Compactor<'a> {
     pub fn trim(&self, view: &mut View, situation: &Situation) -> Result<Vec<Entry>, Unfit> {
         self.check_request(view)?;
         let mut entries = Vec::new();
-        entries.extend(self.budget(view).map(|it| self.record(view, Stage::Budget, it)));
-        entries.extend(self.snip(view).map(|it| self.record(view, Stage::Snip, it)));
+        entries
+            .extend(self.budget(view).map(|decision| self.record(view, Stage::Budget, decision)));
+        entries.extend(self.snip(view).map(|decision| self.record(view, Stage::Snip, decision)));
 
         let has_slept = situation.idle.as_secs() >= self.policy.cold_after_seconds;
         if self.policy.cold && has_slept && !situation.prefix_is_cached {
-            entries.extend(self.clear_cold(view).map(|it| self.record(view, Stage::Cold, it)));
+            entries.extend(
+                self.clear_cold(view).map(|decision| self.record(view, Stage::Cold, decision)),
+            );
         } else if self.policy.warm {
-            entries.extend(self.clearing_ahead(view).and_then(|it| self.adopt(view, &it)));
+            entries
+                .extend(self.clearing_ahead(view).and_then(|prepared| self.adopt(view, &prepared)));
         }
 
         if let Some(prepared) = situation.prepared.filter(|_| self.is_due(view)) {

@@ -13,7 +13,8 @@ use crate::topology::Notice;
 /// At most one notice for each thing, however long the session.
 pub(super) fn standing(view: &View, until: usize) -> Vec<Notice> {
     let dropped = (view.start()..until).map(|index| &view.item(index).message);
-    let announced = std::iter::once(&view.recap.message).chain(dropped).flat_map(|it| &it.notices);
+    let announced =
+        std::iter::once(&view.recap.message).chain(dropped).flat_map(|message| &message.notices);
 
     let mut tools: BTreeMap<&str, Option<&Tool>> = BTreeMap::new();
     let mut latest = BTreeMap::new();

@@ -129,7 +129,8 @@ impl Compactor<'_> {
 
     /// Logs how an attempt ended. A failure changes nothing but the breaker's count.
     pub fn conclude(&self, view: &mut View, attempt: Result<Prepared, Failure>) -> Entry {
-        let adopted = attempt.and_then(|it| self.adopt(view, &it).ok_or(Failure::FreesNothing));
+        let adopted =
+            attempt.and_then(|prepared| self.adopt(view, &prepared).ok_or(Failure::FreesNothing));
         adopted.unwrap_or_else(|failure| self.record(view, Stage::Auto, Decision::Failure(failure)))
     }
 

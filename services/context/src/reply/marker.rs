@@ -65,7 +65,8 @@ impl Edge {
         match self.marker.strip_prefix(character) {
             Some("") => Seen::Marker,
             Some(rest) => {
-                (self.marker, self.is_inside) = (rest, true);
+                self.marker = rest;
+                self.is_inside = true;
                 Seen::Nothing
             }
             None if character.is_whitespace() && !self.is_inside => Seen::Nothing,

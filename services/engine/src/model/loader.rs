@@ -33,8 +33,8 @@ impl<P: Packer> Loader<'_, P> {
         let &Config { hidden_size, intermediate_size, query_heads, kv_heads, head_size, .. } =
             self.config;
         let layer = format!("model.layers.{index}.");
-        let (queries, keys) =
-            (query_heads.saturating_mul(head_size), kv_heads.saturating_mul(head_size));
+        let queries = query_heads.saturating_mul(head_size);
+        let keys = kv_heads.saturating_mul(head_size);
         let qkv =
             [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
         let head_norms = if self.config.head_norms {

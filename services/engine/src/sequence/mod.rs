@@ -82,7 +82,8 @@ impl Sequence {
             tally: census.enrol(),
         };
         if let Stage::Decode { first_token, lease } = stage {
-            (sequence.usage, sequence.lease) = (None, lease);
+            sequence.usage = None;
+            sequence.lease = lease;
             if sequence.append(first_token).is_none() {
                 return (None, receiver);
             }

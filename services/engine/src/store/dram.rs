@@ -62,7 +62,8 @@ impl Store for Pool {
     }
 
     fn lend<'a>(sealed: &'a [Pinned], open: &'a mut [Writing], span: &mut Span<'a>) {
-        (span.sealed, span.open) = (sealed, open);
+        span.sealed = sealed;
+        span.open = open;
     }
 }
 

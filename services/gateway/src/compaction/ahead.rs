@@ -183,8 +183,9 @@ fn plan(
     };
     let ready = ready.or_else(|| {
         let clearing = clearing.or_else(|| cheap_clearing(compactor, view));
-        let cleared =
-            clearing.filter(|it| policy.warm || it.stage == Stage::Chosen).and_then(after);
+        let cleared = clearing
+            .filter(|prepared| policy.warm || prepared.stage == Stage::Chosen)
+            .and_then(after);
         cleared.filter(|(_, next)| compactor.summary_request(next, Occasion::Ahead).is_none())
     });
     if let Some((prepared, next)) = ready {

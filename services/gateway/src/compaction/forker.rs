@@ -30,6 +30,7 @@ use crate::{
 /// The last reply's blocks, or a partial one, may be missing from a prefix that is still of use.
 const HELD_SHARE: f64 = 0.75;
 
+/// Forks one session's cached prefix, to have a summary written or a view prewarmed.
 #[derive(Clone)]
 pub struct Forker {
     pipeline: Arc<Pipeline>,
@@ -113,7 +114,8 @@ impl Forker {
             let gap_tokens = match self.write(&request, urgency, written_tokens).await {
                 Ok(Outcome { message, usage, output_tokens, .. }) => {
                     *self.spent.lock() = Some((usage.clone(), output_tokens));
-                    let read = move |it: Compactor| Ok(it.read_summary(&request, &message));
+                    let read =
+                        move |compactor: Compactor| Ok(compactor.read_summary(&request, &message));
                     return Ok(Attempt {
                         prepared: self.stages(read).await?,
                         usage,
@@ -136,7 +138,7 @@ impl Forker {
                     return Ok(failed(Failure::Request(error.to_string())));
                 }
             };
-            match self.stages(move |it| Ok(it.shorten(&request, gap_tokens))).await? {
+            match self.stages(move |compactor| Ok(compactor.shorten(&request, gap_tokens))).await? {
                 Some(shorter) => request = shorter,
                 None => return Ok(failed(Failure::TooLong)),
             }

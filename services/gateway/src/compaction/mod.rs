@@ -39,7 +39,9 @@ pub fn report(entry: &Entry) -> v1::Compaction {
 
 pub fn changed_parts(entry: &Entry) -> Vec<PartAt> {
     match &entry.decision {
-        Decision::Replace(replacements) => replacements.iter().map(|it| it.part).collect(),
+        Decision::Replace(replacements) => {
+            replacements.iter().map(|replacement| replacement.part).collect()
+        }
         Decision::Clear(parts) => parts.clone(),
         _ => Vec::new(),
     }

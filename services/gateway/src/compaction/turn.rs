@@ -127,7 +127,8 @@ impl Forker {
         }
 
         let can_wait = compactor.tokens(&view) < compactor.limits.hard_tokens;
-        let due = compactor.summary_request(&view, Occasion::Auto).map(|it| (it, can_wait));
+        let due =
+            compactor.summary_request(&view, Occasion::Auto).map(|request| (request, can_wait));
         if due.is_none() {
             entries.extend(compactor.fit(&mut view).map_err(|unfit| self.refusal(unfit))?);
         }

@@ -29,7 +29,8 @@ impl AdminService for Port {
         let mut pool = self.gateway.nodes.pool(wait(request.wait_ms)).await;
         if let Identity::Tenant(tenant) = identity {
             pool.tenants.retain(|usage| usage.name == tenant.as_str());
-            (pool.nodes, pool.evictions) = (Vec::new(), Vec::new());
+            pool.nodes = Vec::new();
+            pool.evictions = Vec::new();
             // A tenant learns how many workers the figures leave out, and not where they are.
             pool.silent.fill(v1::Unanswered::default());
         }

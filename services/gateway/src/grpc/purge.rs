@@ -81,8 +81,8 @@ impl Port {
         for other in answers.into_iter().filter_map(|(_, answer)| answer.ok()) {
             stored_sessions += other.stored_sessions;
             if other.is_known && !is_known {
-                (is_known, session) =
-                    (true, other.purge.and_then(|purge| purge.session).or(session));
+                is_known = true;
+                session = other.purge.and_then(|purge| purge.session).or(session);
             }
         }
         Ok(v1::PurgeDataResponse {

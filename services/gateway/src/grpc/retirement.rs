@@ -72,8 +72,8 @@ impl InheritanceService for Port {
         // A gateway that stops must know whether it has sessions, so it waits for this too.
         let running = self.gateway.pipeline.running.token();
         let is_stopping = self.gateway.pipeline.check_open().is_err();
-        let (purger, parcel) =
-            (Arc::clone(&self.gateway.purger), request.parcel.unwrap_or_default());
+        let purger = Arc::clone(&self.gateway.purger);
+        let parcel = request.parcel.unwrap_or_default();
         let adopted = tokio::spawn(async move {
             let _running = running;
             let keys: Vec<_> = parcel.sessions.iter().map(SessionKey::from).collect();

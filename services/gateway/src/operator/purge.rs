@@ -131,8 +131,8 @@ impl Purger {
             self.courses.forget(tenant);
         }
         let path = self.path.clone();
-        let (sessions, saved) =
-            (Arc::clone(&self.sessions), Saved { version: VERSION, purges: all });
+        let sessions = Arc::clone(&self.sessions);
+        let saved = Saved { version: VERSION, purges: all };
         *done = blocking::run(move || {
             // Also for sessions that were deleted earlier, whose text may still be in the files.
             sessions.store.compact()?;

@@ -43,7 +43,7 @@ pub struct Arrival {
 
 /// What the stages made of a turn.
 pub struct Fitted {
-    /// The head's, once the turn is stored.
+    /// What the session's head will say of its view, once the turn is stored.
     pub mark: ViewMark,
     pub decided: Vec<Decided>,
     pub reports: Vec<v1::Compaction>,
@@ -110,10 +110,13 @@ impl Sessions {
 
     /// The input of a turn that needs neither a stage nor the view. It blocks.
     pub(super) fn fit_at_once(&self, arrival: &mut Arrival) -> Option<(Input, Fitted)> {
-        let (room_tokens, rules) =
-            (self.pipeline.known_room_tokens()?, self.rules(&arrival.session));
+        let room_tokens = self.pipeline.known_room_tokens()?;
+        let rules = self.rules(&arrival.session);
         let is_quiet = arrival.is_quiet(&rules.policy, room_tokens);
-        let earlier = is_quiet.then(|| self.recall(&arrival.session, &arrival.messages))??;
+        if !is_quiet {
+            return None;
+        }
+        let earlier = self.recall(&arrival.session, &arrival.messages)?;
         let input = Input::Continued { earlier, messages: std::mem::take(&mut arrival.messages) };
         Some((input, Fitted::plain(&arrival.session, &rules.policy, room_tokens)))
     }

@@ -29,7 +29,7 @@ impl Sessions {
         instructions: String,
     ) -> Result<Option<v1::Compaction>, Error> {
         let occasion =
-            Occasion::Manual { instructions: Some(instructions).filter(|it| !it.is_empty()) };
+            Occasion::Manual { instructions: Some(instructions).filter(|text| !text.is_empty()) };
         let (forker, log, request) = self
             .between_turns(key.clone(), |_, session, forker, kept| {
                 let request = forker.compactor().summary_request(&kept.tracked.view, occasion);
@@ -78,7 +78,8 @@ impl Sessions {
         self.between_turns(key, move |this, session, forker, kept| {
             let view = &kept.tracked.view;
             let results = view.results().into_iter();
-            let shown: HashMap<_, _> = results.map(|it| (&it.result.call_id, it.part)).collect();
+            let shown: HashMap<_, _> =
+                results.map(|shown| (&shown.result.call_id, shown.part)).collect();
             let find = |id| {
                 let absent = || Error::NotFound(format!("no result of call {id:?} is in view"));
                 shown.get(id).copied().ok_or_else(absent)
@@ -134,8 +135,8 @@ impl Sessions {
         if !entry.breaks_prefix {
             self.pipeline.count_compactions(&[compaction::report(entry)]);
         } else if forker.rules.prewarm && !edits_cache {
-            let (kept, ahead) =
-                (self.views.current(&self.store, &self.renderer, &session)?, Ahead::start());
+            let kept = self.views.current(&self.store, &self.renderer, &session)?;
+            let ahead = Ahead::start();
             ahead.offer_changed(forker, kept.tracked.view.clone());
             self.views.keep(&session, Kept { ahead: Some(Arc::new(ahead)), ..kept });
         }

@@ -47,7 +47,9 @@ impl Retry {
 
     pub fn progressed(&mut self) {
         self.has_begun = true;
-        (self.losses, self.refusals, self.waiting_since) = (0, 0, None);
+        self.losses = 0;
+        self.refusals = 0;
+        self.waiting_since = None;
     }
 
     /// The worker at `address` failed. `Ok` means that another is to be tried.

@@ -168,7 +168,8 @@ impl<'a> Run<'a> {
             let seconds = prompt.tokens_in(on_disk) as f64 * self.cluster.hardware.rates.nvme_token;
             let read = self.workers[*holder].nvme.carry(self.now, seconds);
             let sent = self.send(*holder, worker, prompt.tokens_in(end.saturating_sub(blocks)));
-            (blocks, done) = (blocks.max(end), done.max(read).max(sent));
+            blocks = blocks.max(end);
+            done = done.max(read).max(sent);
         }
         (blocks, done)
     }

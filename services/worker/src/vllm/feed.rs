@@ -51,7 +51,8 @@ impl Feed {
 
     /// Expects the numbers of a new run.
     pub fn rewind(&mut self) {
-        (self.next, self.published) = (0, None);
+        self.next = 0;
+        self.published = None;
     }
 
     /// The next batch that is published. Dropping the future loses none.

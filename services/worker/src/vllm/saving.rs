@@ -64,7 +64,8 @@ impl Saving {
             match phase {
                 Phase::Computing(ref mut computing) => {
                     if let Ok(usage) = timeout(SLOW_INTERVAL, computing).await {
-                        (phase, moved_at) = (Phase::Finishing(usage?), Instant::now());
+                        phase = Phase::Finishing(usage?);
+                        moved_at = Instant::now();
                     }
                 }
                 Phase::Finishing(_)

@@ -69,7 +69,8 @@ async fn read_back(agent: &mut Agent, turns: u32, stretch: u32) -> anyhow::Resul
         for mut turn in page.turns {
             for place in turn.omitted {
                 let message = turn.messages.get_mut(place.message_index as usize);
-                let part = message.and_then(|it| it.parts.get_mut(place.part_index as usize));
+                let part =
+                    message.and_then(|message| message.parts.get_mut(place.part_index as usize));
                 if let Some(Kind::Result(result)) = part.and_then(|part| part.kind.as_mut()) {
                     result.text = read_result(agent, place).await?;
                 }

@@ -53,8 +53,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     for (shape, config) in [("tiny", shapes::tiny()), ("8B cut", shapes::llama_8b_cut())] {
         let checkpoint = Checkpoint::seeded(config)?;
         report.attempt(shape, |report| {
-            let (model, on_cpu) =
-                (Model::new(&checkpoint, device)?, Model::new(&checkpoint, Device::Cpu)?);
+            let model = Model::new(&checkpoint, device)?;
+            let on_cpu = Model::new(&checkpoint, Device::Cpu)?;
             check(report, shape, &Subject { model, on_cpu })
         })?;
         report.attempt(shape, |report| {

@@ -1,5 +1,6 @@
 //! `hearth top`: the pool, live. It outlasts a gateway that goes away, and says so meanwhile.
 
+mod nodes;
 mod screen;
 
 use std::io::{self, IsTerminal};

@@ -4,16 +4,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use hearth_proto::v1::{GetPoolResponse, NodeUsage, TierUsage};
+use hearth_proto::v1::{GetPoolResponse, TierUsage};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{LineGauge, Paragraph, RenderDirection, Sparkline, Tabs};
 
-use crate::operator::units::{self, NONE};
-use crate::operator::{evictions, pool};
-use crate::table::{Table, one_line};
+use super::nodes;
+use crate::operator::{evictions, pool, units};
+use crate::table::one_line;
 
 const TABS: [&str; 3] = ["Nodes", "Tenants", "Evictions"];
 const KEYS: &str = "Tab: next table   ↑↓: scroll   q: quit";
@@ -72,7 +72,8 @@ impl Screen {
         }
         self.samples.push_front(sample);
         self.samples.truncate(KEPT_SAMPLES);
-        (self.pool, self.reported_at) = (pool, now);
+        self.pool = pool;
+        self.reported_at = now;
     }
 
     pub fn switch(&mut self, steps: isize) {
@@ -139,7 +140,7 @@ impl Screen {
 
     fn draw_table(&mut self, frame: &mut Frame, area: Rect) {
         let table = match self.tab {
-            0 => nodes(&self.pool),
+            0 => nodes::table(&self.pool),
             1 => pool::by_tenant(&self.pool),
             _ => evictions::table(&self.pool.evictions),
         };
@@ -164,38 +165,9 @@ fn gauge(usage: &TierUsage) -> LineGauge<'static> {
         .filled_style(Style::new().fg(Color::Cyan))
 }
 
-/// The silent ones first, so that a long list does not hide them.
-fn nodes(pool: &GetPoolResponse) -> Table {
-    let tiers = pool.tiers.iter().map(|usage| usage.tier().name().to_uppercase());
-    let header = ["NODE", "ROLE", "PREFILLS", "DECODES"].map(String::from).into_iter();
-    let mut table = Table::new(2, header.chain(tiers).chain(["HITS".to_owned()]));
-    for worker in &pool.silent {
-        table.push([&worker.address, &worker.role, "silent"]);
-    }
-    for node in &pool.nodes {
-        table.push(node_row(pool, node));
-    }
-    table
-}
-
-fn node_row(pool: &GetPoolResponse, node: &NodeUsage) -> Vec<String> {
-    let role = if node.is_draining { "draining".to_owned() } else { node.roles.join("+") };
-    let mut row = vec![node.address.clone(), role];
-    let jobs =
-        node.load.as_ref().map(|load| [load.prefills, load.decodes].map(|jobs| jobs.to_string()));
-    row.extend(jobs.unwrap_or([NONE; 2].map(String::from)));
-    row.extend(pool.tiers.iter().map(|total| {
-        let usage = node.tiers.iter().find(|usage| usage.tier == total.tier);
-        usage
-            .map_or(NONE.to_owned(), |usage| units::percent(usage.used_bytes, usage.capacity_bytes))
-    }));
-    let hits = node.hits.unwrap_or_default();
-    row.push(units::percent(hits.cached_tokens(), hits.prompt_tokens));
-    row
-}
-
 #[cfg(test)]
 mod tests {
+    use hearth_proto::v1::NodeUsage;
     use std::time::Duration;
 
     use hearth_proto::v1::{Hits, Tier};

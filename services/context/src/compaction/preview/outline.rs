@@ -31,7 +31,7 @@ pub fn outline(
     let mut units = syntax::units(&language, &without_numbers(&lines))?;
     units.definitions.sort_by_key(|definition| (definition.is_local, definition.depth));
     let (shared, local): (Vec<&Definition>, Vec<_>) =
-        units.definitions.iter().partition(|it| !it.is_local);
+        units.definitions.iter().partition(|definition| !definition.is_local);
     let first_line = |it: &&Definition| it.signature.start..it.signature.start + 1;
 
     let mut page = Page::new(&lines, most_lines);
@@ -41,11 +41,11 @@ pub fn outline(
     if page.kept_lines == with_imports {
         return None;
     }
-    page.fill(shared.iter().map(|it| it.signature.clone()), most_characters);
+    page.fill(shared.iter().map(|definition| definition.signature.clone()), most_characters);
     page.fill(units.imports.iter().cloned(), most_characters);
     page.fill(units.headings.into_iter(), most_characters);
     page.fill(local.iter().map(first_line), most_characters);
-    let mut wholes: Vec<_> = shared.iter().map(|it| it.whole.clone()).collect();
+    let mut wholes: Vec<_> = shared.iter().map(|definition| definition.whole.clone()).collect();
     wholes.sort_by_key(Range::len);
     page.fill(wholes.into_iter(), most_characters);
     page.fill(units.statements.into_iter(), most_characters);
@@ -109,7 +109,8 @@ impl<'a> Page<'a> {
                 characters <= most_characters.max(self.characters) && kept_lines <= self.most_lines;
             if fits && !unit.is_empty() {
                 self.is_kept[unit].fill(true);
-                (self.characters, self.kept_lines) = (characters, kept_lines);
+                self.characters = characters;
+                self.kept_lines = kept_lines;
             }
         }
     }

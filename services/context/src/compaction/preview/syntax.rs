@@ -166,8 +166,10 @@ fn signature(node: Node, defined: Node) -> Range<usize> {
     };
     let mut cursor = defined.walk();
     let before = defined.children(&mut cursor).take_while(|child| *child != body);
-    let last =
-        before.filter(|child| !child.is_extra()).last().map_or(first, |it| it.end_position().row);
+    let last = before
+        .filter(|child| !child.is_extra())
+        .last()
+        .map_or(first, |child| child.end_position().row);
     first..last.max(first) + 1
 }
 

@@ -79,8 +79,9 @@ impl Visit {
         let cause = match (divergence, blocks.ids.get(index)) {
             (_, Some(&id)) if lost > LOOSE_TOKENS && lost > expected.saturating_sub(shared) => {
                 let gap = self.received.saturating_duration_since(previous.received);
-                let (before, now, lease) =
-                    (&previous.route, &turn.route, previous.leases.covering(read));
+                let before = &previous.route;
+                let now = &turn.route;
+                let lease = previous.leases.covering(read);
                 inquirer.cause(Loss { id, index, before, now, gap, lease }).await
             }
             (Some(divergence), _) if missed_tokens > 0 => divergence.cause,

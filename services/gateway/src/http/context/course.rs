@@ -20,7 +20,7 @@ use crate::{
 };
 
 const CAPACITY_BYTES: usize = 256 << 20;
-/// With the arguments and the bookkeeping of its messages.
+/// A view's memory for each token, with the arguments and the bookkeeping of its messages.
 const BYTES_PER_TOKEN: usize = 8;
 /// A replay takes between once and twice this many turns one by one, and all before them as one. So
 /// its cost follows the history's length, and its start moves only this often.
@@ -52,7 +52,8 @@ impl Default for Courses {
 impl Courses {
     /// The course of the longest known start of `conversation`, and the key of the whole.
     pub fn find(&self, root: Key, conversation: &Conversation) -> (Option<Course>, Key) {
-        let system = conversation.system.iter().fold(root, |key, it| key.then(it.digest().0));
+        let system =
+            conversation.system.iter().fold(root, |key, section| key.then(section.digest().0));
         let keys = conversation.messages.iter().scan(system, |key, message| {
             *key = key.then(message.digest().0).then_text(&format!("{:?}", message.notices));
             Some(*key)
@@ -62,7 +63,7 @@ impl Courses {
         (known, keys.last().copied().unwrap_or(system))
     }
 
-    /// What it was made from is now the next to be forgotten.
+    /// Remembers `course`. The course that it grew from becomes the next to be forgotten.
     pub fn keep(&self, key: Key, mut course: Course, tokens: usize) {
         if let Some(before) = course.kept_as.replace(key) {
             self.0.demote(before);

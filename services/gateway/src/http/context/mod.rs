@@ -70,7 +70,7 @@ pub struct Managed {
     asked: Asked,
 }
 
-/// One whose prompt is settled.
+/// A turn whose prompt is settled.
 struct Staged {
     id: ResponseId,
     gateway: Gateway,
@@ -168,7 +168,8 @@ async fn start(
         return Ok(None);
     }
     let generation = gateway.pipeline.start(request).await?;
-    (report.facts.window_tokens, report.owner) = (generation.window_tokens(), generation.owner());
+    report.facts.window_tokens = generation.window_tokens();
+    report.owner = generation.owner();
     Ok(Some(generation))
 }
 

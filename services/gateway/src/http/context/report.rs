@@ -68,7 +68,8 @@ impl Report {
                 "failure": (!step.failure.is_empty()).then_some(&step.failure),
             })
         };
-        let paused_tokens = compactions.last().filter(|_| self.is_paused).map(|it| it.tokens_after);
+        let paused_tokens =
+            compactions.last().filter(|_| self.is_paused).map(|last| last.tokens_after);
         json!({
             "used_tokens": paused_tokens.unwrap_or(used_tokens),
             "window_tokens": window_tokens,

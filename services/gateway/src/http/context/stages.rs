@@ -18,7 +18,7 @@ use crate::{
     turn::{Breakpoint, Caching, Input, ResponseId, TurnRequest, Urgency, ViewFacts, limits},
 };
 
-/// Anthropic's, for a window of 200,000 tokens.
+/// Anthropic's default and lowest trigger, for a window of 200,000 tokens.
 const DEFAULT_TRIGGER_TOKENS: usize = 150_000;
 const LEAST_TRIGGER_TOKENS: usize = 50_000;
 /// The window that is assumed for counting tokens while no worker can name the real one.
@@ -56,7 +56,7 @@ pub async fn run(
     let purged = gateway.pipeline.purges.purged();
     let window_tokens = gateway.pipeline.room_tokens().await?;
     let mut forker = forker(gateway, &request.tenant, &request.cache, asked, window_tokens)?;
-    let is_continued = conversation.messages.iter().any(|it| it.role == Role::Assistant);
+    let is_continued = conversation.messages.iter().any(|message| message.role == Role::Assistant);
     let Found { mut course, key, mut entries, next } =
         find(gateway, &request.tenant, &forker, conversation, asked).await?;
     let ahead = std::mem::take(&mut course.ahead).lock().take();
@@ -202,7 +202,8 @@ fn forker(
                 )));
             }
         };
-        (policy.auto, policy.auto_tokens) = (true, Some(tokens.min(limits.auto_tokens)));
+        policy.auto = true;
+        policy.auto_tokens = Some(tokens.min(limits.auto_tokens));
         policy.instructions = summary.instructions.clone().or(policy.instructions.take());
     }
     Ok(Forker::new(&gateway.pipeline, tenant.clone(), caching, rules, window_tokens))
@@ -212,7 +213,8 @@ fn forker(
 async fn summarize_now(forker: &Forker, view: View) -> Result<(View, Vec<Entry>), Error> {
     let (mut after, occasion) = (view.clone(), Occasion::Manual { instructions: None });
     let before = view.clone();
-    let request = forker.stages(move |it| Ok(it.summary_request(&before, occasion))).await?;
+    let request =
+        forker.stages(move |compactor| Ok(compactor.summary_request(&before, occasion))).await?;
     let Some(request) = request else { return Ok((view, Vec::new())) };
     match forker.summarize(request, &Urgency::awaited()).await?.prepared {
         Ok(prepared) => {

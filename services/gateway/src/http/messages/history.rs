@@ -5,14 +5,14 @@ use hearth_context::{Message, Part, Place, Role, Section, ToolCall, ToolResult};
 use serde_json::json;
 
 use super::{
+    marks::Marks,
     signature,
     tools::Toolbox,
-    wire::{self, Block, CacheControl, ClearAt, required},
+    wire::{self, Block, ClearAt, required},
 };
 use crate::{
-    cache::MAX_BREAKPOINTS,
     http::context::Handover,
-    turn::{Breakpoint, Ttl, limits},
+    turn::{Breakpoint, limits},
 };
 
 pub struct History {
@@ -24,37 +24,6 @@ pub struct History {
     pub marks: Marks,
     /// How many messages came from a compaction block. Nothing is added to those.
     sealed: usize,
-}
-
-/// The request's `cache_control` markers.
-#[derive(Default)]
-pub struct Marks {
-    pub breakpoints: Vec<Breakpoint>,
-    on_last_block: Option<Ttl>,
-}
-
-impl Marks {
-    /// What a top-level marker adds to them.
-    pub fn automatic(&self, marker: Option<CacheControl>) -> Result<Option<Ttl>, String> {
-        match (marker.map(CacheControl::ttl), self.on_last_block) {
-            (Some(asked), Some(marked)) if asked != marked => {
-                Err("`cache_control` has another `ttl` than the last block's".to_owned())
-            }
-            (_, Some(_)) => Ok(None),
-            (asked, None) => Ok(asked),
-        }
-    }
-
-    fn note(&mut self, marker: Option<CacheControl>, after: Place) {
-        self.on_last_block = marker.map(CacheControl::ttl);
-        self.breakpoints.extend(self.on_last_block.map(|ttl| Breakpoint::new(after, ttl)));
-    }
-
-    /// Notes more text in a message, which follows the markers that it has so far.
-    fn follow(&mut self, message: Place, bytes: usize) {
-        let earlier = self.breakpoints.iter_mut().rev().take(MAX_BREAKPOINTS);
-        earlier.filter(|mark| mark.after == message).for_each(|mark| mark.before_bytes += bytes);
-    }
 }
 
 impl History {

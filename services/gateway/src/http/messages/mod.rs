@@ -7,6 +7,7 @@
 mod edits;
 mod events;
 mod history;
+mod marks;
 mod request;
 mod response;
 mod signature;
@@ -64,7 +65,9 @@ pub async fn count_tokens(
     let MessagesRequest { conversation, options, asked, skipped_tools, shape, .. } =
         read(&gateway, &mut call).await?;
     let edited = context::edited(&gateway, &call.tenant, &conversation, &asked).await?;
-    let count = |it| gateway.pipeline.count_tokens(&call.tenant, it, options.prefill.clone());
+    let count = |conversation| {
+        gateway.pipeline.count_tokens(&call.tenant, conversation, options.prefill.clone())
+    };
     let original_tokens = count(conversation).await?;
     let tokens = match edited {
         Some(edited) => count(edited).await?,

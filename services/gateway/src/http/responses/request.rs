@@ -120,8 +120,8 @@ impl ResponsesRequest {
             ("conversation", body.conversation.is_some()),
             ("prompt", body.prompt.is_some()),
         ])?;
-        let (mut history, mut declared) =
-            (History::default(), body.tools.take().unwrap_or_default());
+        let mut history = History::default();
+        let mut declared = body.tools.take().unwrap_or_default();
         let mut items = body.input.take().map(|input| input.0).unwrap_or_default();
         let mut asked = compaction::asked(body.context_management.take(), body.truncation.take());
         if items.pop_if(|last| last.is("compaction_trigger")).is_some() {
