@@ -8,6 +8,7 @@
 # `make compaction-test` runs 200 turns on the real model, and 5,000 on the simulated one.
 # `make seeds` runs 10,000 seeds of each fault simulation, and `make soak` a cluster under faults for 20 minutes.
 # `make fixtures` writes the fixture of a stored format that has none yet.
+# `make fuzz` fuzzes every parser at length, and `make limits-test` tries the limits that take time or memory.
 # `make cuda` builds for GPUs, and `make gpu-bundle` packs that build with its benchmark.
 # `make rdma-test` tests RDMA on Soft-RoCE, in a QEMU guest.
 # `make dist` packs a release archive and the chart. `make image`, `image-cuda` and `image-vllm` build images.
@@ -20,7 +21,7 @@ CARGO := env cargo
 
 .PHONY: run test compaction-test sdk-test python-tools cuda gpu-bundle rdma-test setup
 .PHONY: debug-build wheel hearthkv hearthkv-test vllm-connector-test vllm-test sglang-test
-.PHONY: dist image image-cuda image-vllm chart-test kube-test seeds soak fixtures
+.PHONY: dist image image-cuda image-vllm chart-test kube-test seeds soak fixtures fuzz limits-test
 
 run: setup
 	$(CARGO) run --release --locked -p hearth -- demo $(if $(MODEL),--model "$(MODEL)")
@@ -99,6 +100,14 @@ soak:
 
 fixtures: setup
 	$(CARGO) test --workspace --locked --test pool --test scripted -- --ignored write_a_missing_fixture
+
+FUZZ_SCALE ?= 20
+
+fuzz: setup
+	FUZZ_SCALE=$(FUZZ_SCALE) $(CARGO) test --workspace --locked fuzz -- --show-output
+
+limits-test: setup
+	$(CARGO) test --workspace --locked --test system --test scripted --test transfer limits -- --ignored
 
 cuda: setup
 	deploy/cuda.sh check

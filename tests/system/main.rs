@@ -22,6 +22,7 @@ mod grpc;
 mod hand_off;
 mod http;
 mod invariance;
+mod limits;
 mod membership;
 mod operator;
 mod outages;

@@ -115,7 +115,7 @@ pub(super) fn listed_key(link: &Link, name: &[u8]) -> Option<BlockKey> {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use hearth_fuzz::Fuzz;
 
     use super::*;
     use crate::{Departure, nvme::NvmeTier};
@@ -126,23 +126,6 @@ mod tests {
     fn record(tokens: &[Token]) -> Record {
         let (key, checksum) = (BlockKey::new(LINK, tokens), Checksum::from_bits(2));
         Record { page: 0x0102, key, block_bytes: 1, checksum, used_at: 3 }
-    }
-
-    /// Flips, cuts, extends or overwrites, a few times.
-    fn mutate(bytes: &[u8], random: &mut StdRng) -> Vec<u8> {
-        let mut bytes = bytes.to_vec();
-        for _ in 0..random.random_range(0..4) {
-            let at = random.random_range(0..=bytes.len());
-            let end = (at + random.random_range(1..9)).min(bytes.len());
-            match random.random_range(0..6) {
-                0 => bytes.truncate(at),
-                1 => bytes.insert(at, random.random()),
-                2 => bytes[at..end].fill(0xff),
-                3 => bytes[at..end].fill(0),
-                _ => bytes[at..end].iter_mut().for_each(|byte| *byte ^= random.random::<u8>()),
-            }
-        }
-        bytes
     }
 
     #[test]
@@ -166,33 +149,42 @@ mod tests {
     #[test]
     fn fuzzed_records_are_refused_or_read_exactly_and_never_break_the_tier() {
         const PAGES: Pages = 1 << 14;
-        let mut random = StdRng::seed_from_u64(1);
-        let (mut tier, mut accepted) = (NvmeTier::new(0, PAGES, 1), 0);
-        for round in 0..20_000 {
-            let tokens = vec![round; random.random_range(0..=BLOCK_TOKENS)];
-            let original = Record { page: round / 2, ..record(&tokens) };
-            let name = mutate(&Record::name(original.page), &mut random);
-            let value = mutate(&original.encode(), &mut random);
-            if let Some(record) = Record::decode(original.page, &value) {
-                assert_eq!((record.encode(), record.key.id()), (value.clone(), original.key.id()));
-                let summary = Summary::decode(&Record::name(record.page), &value).unwrap();
+        let entry = |count: usize| {
+            let record = Record { page: count as Pages, ..record(&vec![7; count]) };
+            [&Record::name(record.page)[..], &record.encode()].concat()
+        };
+        let (mut tier, mut page) = (NvmeTier::new(0, PAGES, 1), 0);
+        let samples: Vec<_> = (0..=BLOCK_TOKENS).map(entry).collect();
+        Fuzz::new(20_000).with_memory(8 << 20).run(&samples, |entry| {
+            let (name, value) = entry.split_at(entry.len().min(5));
+            if let Some(record) = Record::decode(0, value) {
+                assert_eq!(record.encode(), value);
+                let summary = Summary::decode(&Record::name(0), value).unwrap();
                 assert_eq!(
                     (summary.id, summary.block_bytes),
                     (record.key.id(), record.block_bytes)
                 );
-                accepted += 1;
             }
-            if let Some(summary) = Summary::decode(&name, &value) {
-                tier.resume(0, PAGES, summary);
-            }
-            let name = mutate(&listing_name(&LINK, &tokens), &mut random);
-            if let Some(key) = listed_key(&LINK, &name) {
-                assert_eq!(listing_name(&LINK, key.tokens()), name);
-            }
-        }
-        assert!((4_000..12_000).contains(&accepted) && tier.tree().len() > 0);
+            let summary = Summary::decode(name, value).ok_or("it is no record")?;
+            // At its own page, which is soon taken, and at a free one.
+            page += 1;
+            tier.resume(0, PAGES, Summary { page, ..summary });
+            tier.resume(0, PAGES, summary);
+            Ok::<_, &str>(())
+        });
+        assert!(tier.tree().len() > BLOCK_TOKENS);
         let ids: Vec<_> = tier.tree().scan(0..usize::MAX).map(|(id, _)| id).collect();
         ids.iter().for_each(|id| tier.discard(id, Departure::Damaged));
         assert_eq!(tier.usage().used_bytes, 0);
+    }
+
+    #[test]
+    fn a_fuzzed_listing_is_refused_or_read_exactly() {
+        let samples = [1, 2, BLOCK_TOKENS].map(|count| listing_name(&LINK, &vec![7; count]));
+        Fuzz::new(20_000).run(&samples, |name| {
+            let key = listed_key(&LINK, name).ok_or("it is no listing")?;
+            assert_eq!(listing_name(&LINK, key.tokens()), *name);
+            Ok::<_, &str>(())
+        });
     }
 }

@@ -2,11 +2,14 @@
 //! lie in the middle of a round.
 
 use std::{
-    net::TcpListener,
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
     sync::Arc,
     thread,
     time::{Duration, Instant},
 };
+
+use hearth_fuzz::Fuzz;
 
 use super::{
     carrier::Carrier,
@@ -15,7 +18,7 @@ use super::{
     wire::{Patience, Wire},
     *,
 };
-use crate::{BlockKey, Checksum, Namespace, Part, Pinned, Pool, PoolConfig};
+use crate::{BlockKey, Chain, Checksum, KeyRoot, Namespace, Part, Pinned, Pool, PoolConfig, Scope};
 
 /// Several steps of either carrier.
 const BLOCK_BYTES: usize = 320 << 10;
@@ -208,4 +211,52 @@ fn a_server_that_lacks_the_secret_is_not_believed() {
     wire.queue(&Message::Welcome { proof, local_name: None });
     wire.flush().unwrap();
     assert!(matches!(call.join().unwrap(), Err(TransferError::Denied)));
+}
+
+#[test]
+fn a_fuzzed_handshake_lets_nobody_in() {
+    let (pool, listener) = (tiny_pool(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let options = ServerOptions { secret: Some(Secret::new("s")), ..Default::default() };
+    let server = Server::start(pool.clone(), listener, options).unwrap();
+    let (mut sample, mut challenge) = (Vec::new(), Vec::new());
+    Message::Hello { version: handshake::VERSION, nonce: [1; 32] }.encode(&mut sample);
+    Message::Proof([2; 32]).encode(&mut sample);
+    Message::Get(vec![(store(&pool, &key(0)).id(), BLOCK_BYTES as u32)]).encode(&mut sample);
+    Message::Challenge([0; 32]).encode(&mut challenge);
+
+    Fuzz::new(100).run(&[sample], |bytes| {
+        let (mut stream, mut answer) = (TcpStream::connect(server.address()).unwrap(), Vec::new());
+        // The server may hang up at any point.
+        let _ = stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write));
+        let _ = stream.read_to_end(&mut answer);
+        assert!(answer.len() <= challenge.len() + message::HEADER_BYTES, "{answer:?}");
+        Ok::<_, &str>(())
+    });
+}
+
+#[test]
+fn a_fuzzed_key_is_refused_or_travels_whole_and_leaks_nothing() {
+    let pool = tiny_pool();
+    let server = serve(&pool, AMPLE);
+    let options = ClientOptions { timeout: AMPLE, ..Default::default() };
+    let client = Client::new(&server.address().to_string(), options);
+    let encode = |key: &BlockKey| {
+        let mut bytes = Vec::new();
+        key.encode(&mut bytes);
+        bytes
+    };
+    let chain = Chain::new(KeyRoot::from_bytes([7; 32]), Scope::new("tenant")).keys(&[5; 70]);
+    let samples: Vec<_> = chain.iter().chain([&key(0)]).map(encode).collect();
+
+    Fuzz::new(1000).run(&samples, |bytes| {
+        let mut rest = &bytes[..];
+        let key = BlockKey::decode(&mut rest).ok_or("it is no key")?;
+        assert_eq!([&encode(&key)[..], rest].concat(), *bytes);
+        let (id, mut copy) = (key.id(), [0; 32]);
+        assert!(client.put(&[(key, &id.as_bytes()[..])]).unwrap()[0].is_readable());
+        assert!(client.get(&mut [(id, &mut copy[..])]).unwrap()[0].is_hit());
+        assert_eq!(copy, *id.as_bytes());
+        Ok::<_, &str>(())
+    });
+    assert_all_slots_come_back(&pool);
 }

@@ -149,3 +149,21 @@ fn shared_memory_is_chosen_where_there_is_some() {
         assert_eq!(matches!(forced, Err(TransferError::NoSharedMemory)), !shareable);
     }
 }
+
+#[test]
+#[ignore = "heavy: `make limits-test`"]
+fn limits_of_a_block_are_one_byte_and_64_mib() {
+    let (node, keys) = (Node::start(600), keys(0..3));
+    for transport in TRANSPORTS {
+        let client = node.client(transport);
+        for (key, length) in keys.chunks(1).zip([1, 64 << 20]) {
+            assert!(put(&client, key, length).unwrap()[0].is_readable());
+            assert_eq!(get(&client, key, length).unwrap(), [true]);
+        }
+        for length in [0, (64 << 20) + 1] {
+            let refusal = put(&client, &keys[2..], length).unwrap_err().to_string();
+            assert!(refusal.contains("1 to 67108864 bytes"), "{refusal}");
+        }
+    }
+    assert_settles(&node.pool);
+}

@@ -7,6 +7,8 @@ mod config_file;
 mod demo;
 mod doctor;
 mod explain;
+#[cfg(test)]
+mod fuzz;
 mod model;
 mod operator;
 mod output;

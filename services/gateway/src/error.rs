@@ -11,8 +11,8 @@ use crate::store::StoreError;
 pub const RETRY_AFTER_MS: &str = "retry-after-ms";
 /// The same wait, under the name that gRPC's own retry policies read.
 const RETRY_PUSHBACK_MS: &str = "grpc-retry-pushback-ms";
-/// A message may quote a client's names, and travels in a header, whose size clients limit.
-const MAX_STATUS_BYTES: usize = 2048;
+/// A message may quote a client's names. Over gRPC it is a header, whose size clients limit.
+const MAX_MESSAGE_BYTES: usize = 2048;
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// A failed call. Each protocol gives every variant a status of its own.
@@ -69,6 +69,17 @@ pub fn is_broken_connection(status: &Status) -> bool {
 impl Error {
     pub fn exhausted(message: impl Into<String>) -> Self {
         Self::Exhausted(Overload { message: message.into(), retry_after: DEFAULT_RETRY_AFTER })
+    }
+
+    /// What the client is told. A long one loses its middle, since the cause may follow a quotation.
+    pub fn message(&self) -> String {
+        let mut message = self.to_string();
+        if message.len() > MAX_MESSAGE_BYTES {
+            let kept = (MAX_MESSAGE_BYTES - '…'.len_utf8()) / 2;
+            let end = message.ceil_char_boundary(message.len() - kept);
+            message.replace_range(message.floor_char_boundary(kept)..end, "…");
+        }
+        message
     }
 
     /// How long to wait before sending the same call again, if waiting helps.
@@ -139,9 +150,7 @@ impl From<Error> for Status {
             Error::Damaged(_) => Code::DataLoss,
             Error::Internal(_) => Code::Internal,
         };
-        let mut message = error.to_string();
-        message.truncate(message.floor_char_boundary(MAX_STATUS_BYTES));
-        let mut status = Status::new(code, message);
+        let mut status = Status::new(code, error.message());
         if let Some(wait) = error.retry_after() {
             for name in [RETRY_AFTER_MS, RETRY_PUSHBACK_MS] {
                 status.metadata_mut().insert(name, (wait.as_millis() as u64).into());

@@ -74,6 +74,8 @@ pub fn refused(refusal: Refusal) -> Status {
 }
 
 pub fn dead_end(cause: &str) -> Status {
+    // llguidance gives only its own name for this.
+    let cause = cause.replace("NoExtensionBias", "no value fits it, or it refers only to itself");
     Status::invalid_argument(format!("the reply cannot be held to its schema: {cause}"))
 }
 

@@ -51,6 +51,8 @@ impl Prompt {
 
 #[cfg(test)]
 mod tests {
+    use hearth_fuzz::{Fuzz, Protobuf};
+    use hearth_kvstore::{Splice, Stretch};
     use tonic::Code;
 
     use super::*;
@@ -87,5 +89,36 @@ mod tests {
         grafted.extend(Chain::after(ROOT, scope("blue"), &grafted).block_ids(&tokens[1024..]));
         let other = v1::Prompt::without(32, ROOT, &scope("blue"), &grafted, tokens[1024..].into());
         assert_eq!(read(other).err(), Some(Code::FailedPrecondition));
+    }
+
+    #[test]
+    fn a_fuzzed_job_is_refused_or_has_the_ids_of_its_tokens() {
+        let (root, passages) = (KeyRoot::from_bytes([7; 32]), Passages::default());
+        let tokens: Vec<Token> = (1000..2100).collect();
+        let mut scope = Scope { global_blocks: 2, purge_epoch: 3, ..Scope::new("red") };
+        let source = Chain::new(root, scope.clone()).block_ids(&tokens[..128]);
+        let splice =
+            Splice::new(source.into(), vec![Stretch { from: 96, to: 64, tokens: 32 }]).unwrap();
+        scope.edits.push(splice.edit());
+        let ids = Chain::new(root, scope.clone()).block_ids(&tokens);
+        let samples = [0, 32].map(|skipped| {
+            let rest = tokens[skipped * BLOCK_TOKENS..].to_vec();
+            let prompt = Some(v1::Prompt::without(skipped, root, &scope, &ids, rest));
+            Protobuf::of(&v1::Job { prompt, splice: Some((&splice).into()), ..Default::default() })
+        });
+
+        Fuzz::new(200).run(&samples, |bytes| {
+            let (job, cause) = (bytes.read::<v1::Job>()?, |it: Status| it.message().to_owned());
+            if let Some(splice) = job.splice.as_ref().map(v1::Splice::read) {
+                let splice = splice.map_err(cause)?;
+                assert_eq!(v1::Splice::from(&splice).read().unwrap().edit(), splice.edit());
+            }
+            let prompt = Prompt::read(&passages, root, &job.prompt.unwrap_or_default());
+            let Prompt { scope: claimed, tokens, ids, .. } = prompt.map_err(cause)?;
+            // A start that was left out keeps the edits and the global blocks that it came with.
+            assert_eq!((&claimed.tenant, claimed.purge_epoch), (&scope.tenant, scope.purge_epoch));
+            assert_eq!(Chain::new(root, scope.clone()).block_ids(&tokens), *ids);
+            Ok::<_, String>(())
+        });
     }
 }

@@ -20,7 +20,7 @@ async fn a_quota_costs_only_its_tenant_and_spares_a_pin() {
     let pinned = ask(&server, &pin("Pinned")).await;
     let leased = async || held(&server, "red", "nvme", "leased_bytes").await;
     eventually("the pin is counted", async || pinned["bytes"] == leased().await).await;
-    assert!(error_of(command(&server, &pin("Refused"))).await.contains("pin_bytes"));
+    assert!(error_of(command(&server, &pin("Refused"))).await.contains("pin_bytes of 80.0 KiB"));
     assert!(error_of(command(&server, &pin("Unknown"))).await.contains("remembers no"));
 
     for topic in ["One", "Two", "Three"] {

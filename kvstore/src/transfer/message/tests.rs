@@ -1,6 +1,6 @@
 //! Seeded fuzzing of the decoder.
 
-use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use hearth_fuzz::Fuzz;
 
 use super::*;
 use crate::{Chain, KeyRoot, ModelIdentity, Namespace, Part, Scope};
@@ -77,33 +77,16 @@ fn a_message_survives_its_frame_and_no_flipped_bit_does() {
 
 /// The checksum is made to fit, so that the mutations reach the fields.
 #[test]
-fn a_mutated_body_is_refused_or_is_a_message() {
-    let (mut random, frames) =
-        (StdRng::seed_from_u64(4), samples().iter().map(encode).collect::<Vec<_>>());
-    let (mut accepted, mut refused) = (0, 0);
-    for _ in 0..100_000 {
-        let frame = frames.choose(&mut random).unwrap();
-        let (mut kind, mut body) = (frame[0], frame[HEADER_BYTES..].to_vec());
-        for _ in 0..random.random_range(1..4) {
-            let at = random.random_range(0..=body.len());
-            match random.random_range(0..5) {
-                0 => kind = random.random_range(0..20),
-                1 => body.truncate(at),
-                2 => body.insert(at, random.random()),
-                3 => body.extend_from_within(at..),
-                _ => body.iter_mut().skip(at).take(4).for_each(|byte| *byte = random.random()),
-            }
-        }
-        let checksum = XxHash3_64::oneshot_with_seed(kind.into(), &body);
-        match Message::decode(&Header { kind, body_bytes: body.len(), checksum }, &body) {
-            Ok(message) => {
-                assert_eq!(encode(&message)[HEADER_BYTES..], body, "{message:?}");
-                accepted += 1;
-            }
-            Err(_) => refused += 1,
-        }
-    }
-    assert!(accepted > 10_000 && refused > 10_000, "{accepted} accepted, {refused} refused");
+fn a_fuzzed_body_is_refused_or_is_a_message() {
+    let bare = |frame: Vec<u8>| [&frame[..1], &frame[HEADER_BYTES..]].concat();
+    let samples: Vec<_> = samples().iter().map(encode).map(bare).collect();
+    Fuzz::new(100_000).with_memory(1024).run(&samples, |bytes| {
+        let (&kind, body) = bytes.split_first().ok_or(TransferError::Protocol("no frame"))?;
+        let checksum = XxHash3_64::oneshot_with_seed(kind.into(), body);
+        let message = Message::decode(&Header { kind, body_bytes: body.len(), checksum }, body)?;
+        assert_eq!(bare(encode(&message)), *bytes, "{message:?}");
+        Ok::<_, TransferError>(())
+    });
 }
 
 #[test]

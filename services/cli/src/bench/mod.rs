@@ -8,7 +8,7 @@ mod grammar;
 mod index;
 mod nvme;
 mod pool;
-mod replay;
+pub mod replay;
 mod report;
 mod sampling;
 mod stopwatch;

@@ -155,7 +155,11 @@ impl StoredModel {
 
 #[cfg(test)]
 mod tests {
+    use hearth_fuzz::Fuzz;
+    use serde_json::json;
+
     use super::*;
+    use crate::Purge;
 
     /// Members write their records afresh at each start, but a purge stays in etcd for good.
     #[test]
@@ -210,5 +214,29 @@ mod tests {
         };
         assert_eq!(decode(r#"{"version":2}"#), Err(Unusable::Version(2)));
         assert!(decode(r#"{"version":1,"address":"a:1","draining":false,"rack":4}"#).is_ok());
+    }
+
+    /// Signed, so that the mutations reach the fields.
+    #[test]
+    fn a_fuzzed_record_is_refused_or_written_back_the_same() {
+        let secret = ClusterSecret::random();
+        let root = "07".repeat(32);
+        let model = json!({ "name": "m", "key_root": root, "window_tokens": 9, "room_tokens": 8 });
+        let worker = json!({ "role": Role::Both, "transfer_address": "a:2", "model": model });
+        let samples = [
+            json!({ "version": 1, "address": "a:1", "draining": false, "worker": worker }),
+            json!({ "version": 1, "address": "a:1", "draining": true }),
+            json!({ "version": 1, "unix_ms": 5, "tenant": "red", "session": "one" }),
+        ];
+        Fuzz::new(2000).run(&samples, |json| {
+            let value = format!("{json}\n{}", secret.sign(&json.to_string()));
+            if let Ok(purge) = open_signed::<Purge>(value.as_bytes(), &secret) {
+                assert_eq!(open_signed(sign(&purge, &secret).as_bytes(), &secret), Ok(purge));
+                return Ok(());
+            }
+            let decode =
+                |value: &str| Record::decode(b"/hearth/members/a:1", value.as_bytes(), &secret);
+            decode(&value).map(|record| assert_eq!(decode(&record.encode(&secret)), Ok(record)))
+        });
     }
 }

@@ -7,18 +7,21 @@ use crate::Role;
 impl View {
     /// The messages before which the view may be cut, in order. Its end counts if nothing is awaited.
     pub(super) fn cuts(&self) -> Vec<usize> {
-        let mut is_parted = vec![false; self.items.len() + 1];
+        // For each message, how many results from there on answer a call before it.
+        let mut awaited = vec![0_isize; self.items.len() + 1];
         for shown in self.results() {
-            let call = shown.call.map_or(shown.part.message, |(call, _)| call.message + 1);
-            (call..=shown.part.message).for_each(|index| is_parted[index - self.start()] = true);
+            let first = shown.call.map_or(shown.part.message, |(call, _)| call.message + 1);
+            awaited[first - self.start()] += 1;
+            awaited[shown.part.message + 1 - self.start()] -= 1;
         }
+        (1..awaited.len()).for_each(|index| awaited[index] += awaited[index - 1]);
         let is_cut = |&index: &usize| {
             let before = &self.item(index - 1).message;
             let follows_answer = before.role == Role::Assistant && before.calls().next().is_none();
             let opens_reply = index < self.len()
                 && self.item(index).message.role == Role::Assistant
                 && before.role != Role::Assistant;
-            (follows_answer || opens_reply) && !is_parted[index - self.start()]
+            (follows_answer || opens_reply) && awaited[index - self.start()] == 0
         };
         (self.start() + 1..=self.len()).filter(is_cut).collect()
     }

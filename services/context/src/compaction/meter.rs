@@ -73,12 +73,9 @@ impl<'a> Meter<'a> {
     }
 
     pub fn text(&self, text: &str) -> usize {
-        let mut tokens = Vec::new();
         let is_hopeless = text.len() > HOPELESS_BYTES_PER_TOKEN * self.window_tokens;
-        if is_hopeless || self.renderer.prefill(&mut tokens, text).is_err() {
-            return text.len() / TYPICAL_BYTES_PER_TOKEN;
-        }
-        tokens.len()
+        let count = || self.renderer.count_by_piece(text).sum::<Result<_, _>>().ok();
+        (!is_hopeless).then(count).flatten().unwrap_or(text.len() / TYPICAL_BYTES_PER_TOKEN)
     }
 
     /// `text`, or as much of its head and tail as `most_tokens` hold.

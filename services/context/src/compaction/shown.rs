@@ -49,9 +49,7 @@ impl View {
                 Part::Result(result) => {
                     let is_sent = at.message < fresh_start;
                     let whole = if is_sent { ResultState::Frozen } else { ResultState::Fresh };
-                    let edits = &self.item(at.message).edits;
-                    let edit = edits.iter().rfind(|(part, _)| *part == at.part);
-                    let state = edit.map_or(whole, |(_, state)| *state);
+                    let state = self.item(at.message).edits.get(&at.part).copied().unwrap_or(whole);
                     let call = calls.get(result.call_id.as_str()).copied();
                     results.push(ShownResult { part: at, result, call, state });
                 }

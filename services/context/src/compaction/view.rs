@@ -2,6 +2,7 @@
 //!
 //! It holds nothing that is out of view, so its size follows the window and not the session's age.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::json;
@@ -36,13 +37,13 @@ pub(super) struct Opening {
 pub(super) struct Item {
     pub message: Message,
     /// The parts that are no longer whole.
-    pub edits: Vec<(usize, ResultState)>,
+    pub edits: BTreeMap<usize, ResultState>,
     pub size: OnceLock<Size>,
 }
 
 impl Item {
     fn new(message: Message) -> Arc<Self> {
-        Arc::new(Self { message, edits: Vec::new(), size: OnceLock::new() })
+        Arc::new(Self { message, edits: BTreeMap::new(), size: OnceLock::new() })
     }
 
     fn recap(text: &str, notices: &[Notice]) -> Arc<Self> {
@@ -217,7 +218,7 @@ impl View {
             None => return,
         }
         let state = if preview.is_some() { ResultState::Replaced } else { ResultState::Cleared };
-        item.edits.push((at.part, state));
+        item.edits.insert(at.part, state);
         item.message.generated = None;
         item.size = OnceLock::new();
     }

@@ -22,6 +22,8 @@ use crate::{
     Role, Seam, Span, Token, ToolFormat,
 };
 
+const PIECE_BYTES: usize = 256 << 10;
+
 /// Why a conversation has no prompt. Sending it again will not help.
 #[derive(Debug, thiserror::Error)]
 pub enum RenderError {
@@ -109,6 +111,20 @@ impl Renderer {
     pub fn prefill(&self, tokens: &mut Vec<Token>, text: &str) -> Result<(), RenderError> {
         let escaped = self.encoder.controls.escape(text);
         self.encoder.encode(&escaped, tokens).map_err(RenderError::Tokenizer)
+    }
+
+    /// The tokens in each piece of `text`. A cut between pieces may add a few, and bounds the memory
+    /// that the tokenizer takes.
+    pub fn count_by_piece(
+        &self,
+        mut text: &str,
+    ) -> impl Iterator<Item = Result<usize, RenderError>> {
+        std::iter::from_fn(move || {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            text = rest;
+            let mut tokens = Vec::new();
+            (!piece.is_empty()).then(|| self.prefill(&mut tokens, piece).map(|()| tokens.len()))
+        })
     }
 
     /// How the model writes a tool call.

@@ -1,6 +1,7 @@
 //! Which of JSON's types a schema admits, for a format that writes values without quotes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ptr;
 
 use serde_json::Value;
 
@@ -19,7 +20,10 @@ pub struct Parameters(HashMap<String, Kinds>);
 
 impl Parameters {
     pub fn new(schema: &Value) -> Self {
+        // Many references may lead to one large object.
+        let mut seen = HashSet::new();
         let objects = branches(schema, schema).into_iter();
+        let objects = objects.filter(|&object| seen.insert(ptr::from_ref(object)));
         let properties = objects.filter_map(|object| object["properties"].as_object()).flatten();
         Self(properties.map(|(key, value)| (key.clone(), Kinds::of(value, schema))).collect())
     }
@@ -65,7 +69,7 @@ impl Kinds {
     fn of_branch(schema: &Value) -> Self {
         match (&schema["type"], listed_values(schema)) {
             (Value::String(name), _) => Self::named(name),
-            (Value::Array(names), _) => {
+            (Value::Array(names), _) if names.len() <= MOST_ALTERNATIVES => {
                 Self::union(names.iter().filter_map(Value::as_str).map(Self::named))
             }
             (_, Some(values)) if values.len() <= MOST_ALTERNATIVES => {

@@ -1,5 +1,7 @@
 //! What a request allows its reply to be.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use crate::Tool;
@@ -70,8 +72,7 @@ impl<'a> ReplyRules<'a> {
             ToolChoice::Prefixed(prefix) => name.starts_with(prefix),
             ToolChoice::None => false,
         };
-        self.tools
-            .iter()
-            .filter(move |tool| is_chosen(&tool.name) && !self.masked.contains(&tool.name))
+        let masked: HashSet<_> = self.masked.iter().collect();
+        self.tools.iter().filter(move |tool| is_chosen(&tool.name) && !masked.contains(&tool.name))
     }
 }

@@ -8,6 +8,9 @@ use crate::escape::is_space;
 use crate::json::python_float;
 use crate::python_json;
 
+/// The limit on output comes too late for one string of spaces.
+const MAX_INDENT: usize = 64;
+
 /// `source` as minijinja must be given it.
 pub(super) fn portable(source: &str) -> String {
     // These tags mark a reply for training, and write what they enclose.
@@ -61,6 +64,9 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
         return Err(invalid("tojson does not support ensure_ascii"));
+    }
+    if indent > Some(MAX_INDENT) {
+        return Err(invalid(format!("tojson indents by at most {MAX_INDENT}")));
     }
     options.assert_all_used()?;
     python_json(value, indent).map_err(invalid)

@@ -23,6 +23,8 @@ const NAME: &str = "chat template";
 const BASE_STEPS: usize = 2_000_000;
 /// For each message, and each value of a schema or of arguments.
 const STEPS_PER_VALUE: usize = 2_000;
+/// Copying a string costs steps too, about one for every 16 bytes.
+const STEPS_PER_BYTE: usize = 1;
 const BASE_OUTPUT_BYTES: usize = 1 << 20;
 const OUTPUT_BYTES_PER_VALUE: usize = 1 << 10;
 /// JSON spells a control character in six bytes.
@@ -112,7 +114,8 @@ impl Template {
     pub fn render(&self, input: &Input, latches: Latches) -> Result<String, Error> {
         let (values, bytes) = input.size();
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some((BASE_STEPS + STEPS_PER_VALUE * values) as u64));
+        let steps = BASE_STEPS + STEPS_PER_VALUE * values + STEPS_PER_BYTE * bytes;
+        environment.set_fuel(Some(steps as u64));
         let limit =
             BASE_OUTPUT_BYTES + OUTPUT_BYTES_PER_VALUE * values + OUTPUT_BYTES_PER_BYTE * bytes;
         let mut output = BoundedOutput { bytes: Vec::with_capacity(bytes), limit };

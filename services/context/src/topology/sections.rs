@@ -5,11 +5,16 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use serde::{Deserialize, Serialize};
 
 use super::Notice;
 use crate::{Day, Section};
+
+const MOST_PLACEHOLDERS: usize = 256;
+/// The longest path.
+const LONGEST_VALUE: usize = 4096;
+const GROWTH_BYTES: usize = 4096;
 
 /// A section as a client declares it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +101,12 @@ pub enum SectionError {
     /// An empty value is found everywhere, and a long name could multiply the text.
     #[error("section {0:?} needs a value, and a name of 1 to 64 bytes, for each placeholder")]
     Placeholder(String),
+    /// Their search takes memory, and so does the text that they make.
+    #[error(
+        "section {0:?} may have {MOST_PLACEHOLDERS} placeholders, with values of {LONGEST_VALUE} \
+         bytes, which add to its text at most its length and {GROWTH_BYTES} bytes"
+    )]
+    Placeholders(String),
 }
 
 /// The system prompt that a session began with, and what its volatile sections say now.
@@ -186,6 +197,11 @@ impl DeclaredSection {
     /// The text, with placeholders for their values and the date for `$DATE`, in one pass.
     fn filled(&self, today: Day) -> Result<String, SectionError> {
         let refusal = || SectionError::Placeholder(self.name.clone());
+        let too_much = || SectionError::Placeholders(self.name.clone());
+        let is_long = |placeholder: &Placeholder| placeholder.value.len() > LONGEST_VALUE;
+        if self.placeholders.len() > MOST_PLACEHOLDERS || self.placeholders.iter().any(is_long) {
+            return Err(too_much());
+        }
         let mut swaps = Vec::new();
         for Placeholder { name, value } in &self.placeholders {
             if value.is_empty() || !(1..=Self::LONGEST_PLACEHOLDER).contains(&name.len()) {
@@ -198,8 +214,18 @@ impl DeclaredSection {
             return Ok(self.text.clone());
         }
         let (values, names): (Vec<_>, Vec<_>) = swaps.into_iter().unzip();
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(values);
-        Ok(finder.map_err(|_| refusal())?.replace_all(&self.text, &names))
+        // The faster kind takes up to a kilobyte for each byte of a value.
+        let finder = AhoCorasick::builder()
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(values)
+            .map_err(|_| refusal())?;
+        let (mut text, most_bytes) = (String::new(), 2 * self.text.len() + GROWTH_BYTES);
+        finder.replace_all_with(&self.text, &mut text, |found, _, text| {
+            text.push_str(&names[found.pattern()]);
+            text.len() <= most_bytes
+        });
+        if text.len() > most_bytes { Err(too_much()) } else { Ok(text) }
     }
 }
 

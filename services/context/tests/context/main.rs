@@ -4,6 +4,7 @@ mod calls;
 mod compaction;
 mod faults;
 mod formats;
+mod fuzz;
 mod grammar;
 mod model;
 mod render;

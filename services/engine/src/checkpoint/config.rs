@@ -8,6 +8,9 @@ use serde_json::{Map, Value};
 use super::{LoadError, read_json};
 use crate::rope::{Rope, Scaling};
 
+/// Far above any size of a real model, and small enough that products of two cannot overflow.
+const LARGEST_SIZE: usize = 1 << 24;
+
 /// The checked content of `config.json`.
 #[derive(Clone)]
 pub struct Config {
@@ -93,7 +96,7 @@ impl Config {
         let rope_scaling = serde_json::from_value(rope.into())
             .or_else(|error| unsupported(format!("in its RoPE scaling, {error}")))?;
 
-        Ok(Self {
+        let config = Self {
             layers: file.num_hidden_layers.get(),
             hidden_size: file.hidden_size.get(),
             intermediate_size: file.intermediate_size.get(),
@@ -107,7 +110,34 @@ impl Config {
             rope_scaling,
             tied_embeddings: file.tie_word_embeddings.unwrap_or(false),
             head_norms: family == "qwen3",
-        })
+        };
+        config.check_ranges().map(|()| config)
+    }
+
+    /// Outside them the engine would overflow, or compute nothing but NaN.
+    fn check_ranges(&self) -> Result<(), LoadError> {
+        for (name, size) in [
+            ("num_hidden_layers", self.layers),
+            ("hidden_size", self.hidden_size),
+            ("intermediate_size", self.intermediate_size),
+            ("num_attention_heads", self.query_heads),
+            ("head_dim", self.head_size),
+            ("vocab_size", self.vocabulary),
+            ("max_position_embeddings", self.window_tokens),
+        ] {
+            if size > LARGEST_SIZE {
+                return unsupported(format!("its {name} is {size}, over {LARGEST_SIZE}"));
+            }
+        }
+        if !(0.0..1.0).contains(&self.norm_epsilon) {
+            return unsupported(format!("its rms_norm_eps is {:e}", self.norm_epsilon));
+        }
+        // The first two pairs of a head show whatever is wrong with the others.
+        let Rope { frequencies, amplitude } = Rope::new(self.rope_theta, 4, &self.rope_scaling);
+        if !frequencies.iter().chain([&amplitude]).all(|&it| it > 0.0 && it.is_finite()) {
+            return unsupported("its rope_theta or its RoPE scaling is zero, negative or infinite");
+        }
+        Ok(())
     }
 
     pub fn rope(&self) -> Rope {

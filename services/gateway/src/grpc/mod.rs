@@ -15,7 +15,10 @@ use hearth_proto::v1::{
     retirement_service_server::RetirementServiceServer,
     session_service_server::SessionServiceServer,
 };
-use tonic::{Request, service::Routes};
+use tonic::{
+    Request,
+    service::{Interceptor, Routes, interceptor::InterceptedService},
+};
 
 use crate::{
     Gateway,
@@ -52,17 +55,26 @@ struct Caller {
 
 impl Port {
     pub fn routes(self) -> Routes {
-        let routes = Routes::new(
-            SessionServiceServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
-        )
-        .add_service(AdminServiceServer::new(self.clone()));
+        let sessions =
+            SessionServiceServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let routes = Routes::new(self.guard(sessions))
+            .add_service(self.guard(AdminServiceServer::new(self.clone())));
         if !self.is_internal {
-            return routes.add_service(RetirementServiceServer::new(self));
+            return routes.add_service(self.guard(RetirementServiceServer::new(self.clone())));
         }
         // A parcel holds at least one whole family, however large.
         let inheritance =
             InheritanceServiceServer::new(self.clone()).max_decoding_message_size(usize::MAX);
         routes.add_service(inheritance).add_service(HomeServiceServer::new(self))
+    }
+
+    /// Turns away a caller with no key by its headers. Decoding its message could take gigabytes.
+    fn guard<S>(&self, service: S) -> InterceptedService<S, impl Interceptor + Clone + use<S>> {
+        let tenants = self.gateway.tenants.clone();
+        InterceptedService::new(service, move |request: Request<()>| {
+            Identity::authenticate(&tenants, request.metadata().as_ref())?;
+            Ok(request)
+        })
     }
 
     /// A tenant, within its rate. A forwarded call was counted where it came in.

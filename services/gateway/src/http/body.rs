@@ -13,14 +13,20 @@ use futures::{TryStreamExt, future};
 use serde::de::DeserializeOwned;
 
 use super::error::ApiError;
-use crate::{Gateway, auth::TenantName, blocking, error::Error};
+use crate::{
+    Gateway,
+    auth::TenantName,
+    blocking,
+    error::Error,
+    turn::limits::{MAX_VALUES, count_values},
+};
 
 /// Room for a prompt of a million tokens, several times over.
 pub const MAX_BODY_BYTES: usize = 32 << 20;
-/// Two bytes of JSON can be a value, which takes some forty times that in memory.
-pub const MAX_VALUES: usize = 2_000_000;
 /// JSON is read about this many times as fast as text is tokenized.
 const PARSED_PER_TOKENIZED: usize = 24;
+/// A body that stalls would otherwise keep its memory for as long as its connection lives.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(120);
 /// How long a refused body is still taken off the socket.
 const DISCARD_LIMIT: Duration = Duration::from_secs(10);
 const TOO_DEEP: &str = "arrays and objects are nested too deep";
@@ -51,12 +57,11 @@ impl FromRequest<Gateway> for Call {
             discard(request);
             return Err(too_large());
         }
+        let body = tokio::time::timeout(ARRIVAL_LIMIT, Bytes::from_request(request, gateway));
         let body =
-            Bytes::from_request(request, gateway).await.map_err(|rejection| {
-                match rejection.status() {
-                    StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-                    _ => Error::Invalid(rejection.body_text()).into(),
-                }
+            body.await.map_err(|_| too_slow())?.map_err(|rejection| match rejection.status() {
+                StatusCode::PAYLOAD_TOO_LARGE => too_large(),
+                _ => Error::Invalid(rejection.body_text()).into(),
             })?;
         Ok(Self { tenant, received: Instant::now(), headers, body })
     }
@@ -84,6 +89,11 @@ fn too_large() -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
 
+fn too_slow() -> ApiError {
+    let message = format!("the body did not arrive within {} s", ARRIVAL_LIMIT.as_secs());
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+}
+
 pub fn read_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
     let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(json);
     if json.len() > 2 * MAX_VALUES && count_values(json) > MAX_VALUES {
@@ -105,20 +115,6 @@ fn read_with_care<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
     })?;
     reader.end().map_err(|error| invalid(error.to_string()))?;
     Ok(value)
-}
-
-/// At least the number of values within the outermost.
-pub fn count_values(json: &[u8]) -> usize {
-    let (mut bytes, mut in_string, mut count) = (json.iter(), false, 0);
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => count += 1,
-            _ => {}
-        }
-    }
-    count
 }
 
 /// Writes U+FFFD for each half of a surrogate pair that stands alone. JavaScript agents send these

@@ -124,7 +124,7 @@ impl From<Error> for ApiError {
                 (StatusCode::INTERNAL_SERVER_ERROR, "internal_error")
             }
         };
-        Self { retry_after: error.retry_after(), ..Self::new(status, code, error.to_string()) }
+        Self { retry_after: error.retry_after(), ..Self::new(status, code, error.message()) }
     }
 }
 

@@ -28,7 +28,12 @@ const MAX_NAME_CHARACTERS: usize = 64;
 /// It is only a hint, so one that is unfit is passed over.
 pub fn session(headers: &HeaderMap) -> Option<&str> {
     let mut values = SESSION_HEADERS.iter().filter_map(|name| headers.get(*name)?.to_str().ok());
-    values.find(|value| (1..=MAX_SESSION_BYTES).contains(&value.len()))
+    values.find(|value| is_fit(value))
+}
+
+/// Whether an operator could give `name` to a purge or a pin.
+pub fn is_fit(name: &str) -> bool {
+    (1..=MAX_SESSION_BYTES).contains(&name.len()) && !name.contains(char::is_control)
 }
 
 pub fn caching(headers: &HeaderMap) -> Caching {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, LONGEST_LEASE, TenantId};
 use hearth_proto::{encode_ids, v1};
 use tonic::Status;
@@ -61,8 +62,9 @@ impl Nodes {
         let usage = tenants.iter().find(|usage| usage.id == id.0);
         let leased_bytes = usage.map_or(0, v1::TenantUsage::leased_bytes);
         if leased_bytes + more_bytes > quota {
+            let [more, leased, quota] = [more_bytes, leased_bytes, quota].map(ByteSize);
             return Err(Status::resource_exhausted(format!(
-                "the pin needs {more_bytes} more bytes, and the tenant has {leased_bytes} of its \
+                "the pin needs {more} more, and the tenant has {leased} of its \
                  pin_bytes of {quota} in use"
             )));
         }

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use hearth_proto::v1;
+use prost::Message;
 
 use super::{Sessions, summarize};
 use crate::{auth::TenantName, blocking, error::Error, store::SessionKey};
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 1000;
+/// Sessions are listed with their settings, and gRPC clients accept 4 MiB.
+const PAGE_BYTES: usize = 3 << 20;
 
 impl Sessions {
     /// This gateway's page.
@@ -47,8 +50,15 @@ pub fn merge_pages(
     sessions.sort_by(|left, right| order(&left.session_id).cmp(&order(&right.session_id)));
     // One that is moving may be on two gateways.
     sessions.dedup_by(|left, right| left.session_id == right.session_id);
-    if sessions.len() > page_size(request) {
-        sessions.truncate(page_size(request));
+    let mut bytes = 0;
+    let is_in_room = |session: &&v1::Session| {
+        let before = bytes;
+        bytes += session.encoded_len();
+        before < PAGE_BYTES
+    };
+    let size = sessions.iter().take(page_size(request)).take_while(is_in_room).count();
+    if sessions.len() > size {
+        sessions.truncate(size);
         end = sessions.last().map(|last| last.session_id.clone());
     }
     v1::ListSessionsResponse { sessions, next_page_token: end.unwrap_or_default() }

@@ -3,6 +3,7 @@
 //! Every decision about a session is taken under its lock in `slots`, from the running turn and the
 //! store. A turn is in the store before it leaves its slot, so a retry finds it in one or the other.
 
+mod bounds;
 mod creation;
 mod expiry;
 mod feed;

@@ -16,7 +16,7 @@ use hearth_proto::v1;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{history, offers::Offered, wire};
+use super::{bounds, history, offers::Offered, wire};
 use crate::{
     error::Error,
     store::{Changes, Head, Offer, Opening, Store, Stored, from_json, to_json},
@@ -67,6 +67,7 @@ pub fn open(
     request: v1::CreateSessionRequest,
     today: Day,
 ) -> Result<(Told, Opening, Changes), Error> {
+    bounds::check_opening(&request)?;
     let v1::CreateSessionRequest { system_prompt, sections, tools, settings, .. } = request;
     let settings = settings.unwrap_or_default();
     wire::caching(&settings)?;
@@ -96,6 +97,7 @@ pub fn reopen(
     sections: &[v1::Section],
     today: Day,
 ) -> Result<Changes, Error> {
+    bounds::check_sections(sections)?;
     let before = Told::read(&session.head, today)?;
     if sections.is_empty() {
         // A date that a section shows is announced again.

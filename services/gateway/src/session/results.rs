@@ -186,10 +186,14 @@ fn texts(turn_index: u32, messages: &mut [v1::ChatMessage]) -> Vec<Text<'_>> {
                         is_error: *is_error,
                     });
                 }
-                Some(Kind::Text(text) | Kind::Thinking(text)) => {
+                Some(
+                    Kind::Text(text)
+                    | Kind::Thinking(text)
+                    | Kind::Call(v1::ToolCall { arguments_json: text, .. }),
+                ) => {
                     texts.push(Text { place: place(index, String::new()), text, is_error: false });
                 }
-                Some(Kind::Call(_)) | None => {}
+                None => {}
             }
         }
         if part_count == 0 || !message.text.is_empty() {

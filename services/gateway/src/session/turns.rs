@@ -7,7 +7,7 @@ use hearth_proto::v1;
 use prost::Message;
 
 use super::{
-    Feed, Sessions,
+    Feed, Sessions, bounds,
     fitting::Arrival,
     prefix::{Surroundings, Update},
     run::{Draft, Run},
@@ -44,6 +44,7 @@ impl Sessions {
                 };
             }
             this.check_free(&session, slot)?;
+            bounds::check_turn(&request)?;
             let (draft, update) = this.prepare(session, &request, window_tokens?, received)?;
             Ok(Run::spawn(this, slot, request, update, draft))
         })

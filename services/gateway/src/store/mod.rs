@@ -5,6 +5,8 @@
 
 mod database;
 mod decisions;
+#[cfg(test)]
+mod fuzz;
 mod index;
 mod keys;
 mod lineage;

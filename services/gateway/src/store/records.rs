@@ -183,6 +183,7 @@ impl Head {
 
     /// `None` if it is kept for ever.
     pub fn expiry_unix_ms(&self) -> Option<u64> {
-        (self.ttl_seconds > 0).then(|| self.active_unix_ms + 1000 * u64::from(self.ttl_seconds))
+        (self.ttl_seconds > 0)
+            .then(|| self.active_unix_ms.saturating_add(1000 * u64::from(self.ttl_seconds)))
     }
 }

@@ -15,6 +15,8 @@ pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// How deep arrays and objects may nest, in a schema or in a call's arguments.
 pub const MAX_DEPTH: usize = 64;
 pub const MAX_NAME_BYTES: usize = 256;
+/// Two bytes of JSON can be a value, which takes some forty times that in memory.
+pub const MAX_VALUES: usize = 2_000_000;
 
 pub fn check(input: &Input) -> Result<(), Error> {
     if let Input::Whole(conversation) = input {
@@ -75,6 +77,20 @@ pub fn check_count(things: &str, count: usize, most: usize) -> Result<(), Error>
         return Err(Error::Invalid(message));
     }
     Ok(())
+}
+
+/// At least the number of values within the outermost.
+pub fn count_values(json: &[u8]) -> usize {
+    let (mut bytes, mut in_string, mut count) = (json.iter(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// About the length of `value` as compact JSON. `None` if it is more than `depth` deep.

@@ -7,6 +7,7 @@ mod dispatch;
 mod generation;
 pub mod limits;
 mod options;
+mod oversize;
 mod plan;
 mod reply;
 mod request;
@@ -51,6 +52,8 @@ use crate::{
 const MAX_TURNS: usize = 4096;
 /// Idle requests may wait for long, so they have places of their own.
 const MAX_IDLE: usize = 1024;
+/// A count is exact at any size, so those of more than this take turns for the memory that they need.
+const LARGE_COUNT_BYTES: usize = 4 << 20;
 
 pub struct Pipeline {
     pub renderer: Arc<Renderer>,
@@ -62,6 +65,7 @@ pub struct Pipeline {
     metrics: Arc<Metrics>,
     admission: Arc<Semaphore>,
     idle_admission: Arc<Semaphore>,
+    large_count: Arc<Semaphore>,
     pub lifecycle: Lifecycle,
     /// The purges that this gateway has carried out.
     pub purges: Purges,
@@ -87,6 +91,7 @@ impl Pipeline {
             metrics,
             admission: Arc::new(Semaphore::new(MAX_TURNS)),
             idle_admission: Arc::new(Semaphore::new(MAX_IDLE)),
+            large_count: Arc::new(Semaphore::new(1)),
             lifecycle: Lifecycle::new(config.peers.clone(), config.view.clone()),
             policies: config.cache.compaction.clone(),
             purges: Purges::default(),
@@ -128,8 +133,13 @@ impl Pipeline {
         let (permit, input) = (self.admit()?, Input::from(conversation));
         let (this, tenant) = (Arc::clone(self), tenant.clone());
         let prefill = prefill.unwrap_or_default();
-        blocking::run_if_large(input.text_bytes() + prefill.len(), move || {
-            let _permit = permit;
+        let bytes = oversize::bytes(&input) + prefill.len();
+        let its_turn = match bytes > LARGE_COUNT_BYTES {
+            true => Arc::clone(&self.large_count).acquire_owned().await.ok(),
+            false => None,
+        };
+        blocking::run_if_large(bytes, move || {
+            let _permits = (permit, its_turn);
             limits::check(&input)?;
             let recall = Recall::new(&this.memory, &this.renderer, &tenant, input, false)?;
             let mut more = Vec::new();

@@ -11,7 +11,7 @@ use hearth_kvstore::Scope;
 
 use super::{
     CacheScope, Caching, Input, Options, OutputFormat, Pipeline, ResponseId, TurnRequest,
-    dispatch::Work, limits, reply::Reply,
+    dispatch::Work, limits, oversize, reply::Reply,
 };
 use crate::{
     auth::TenantName,
@@ -61,6 +61,7 @@ impl Plan {
         };
         // Spares the template and the tokenizer an input that no tokenization could fit.
         fit(text_bytes(&input, &options) / LONGEST_TOKEN_BYTES)?;
+        oversize::excess_tokens(renderer, &input, window_tokens).map_or(Ok(()), fit)?;
 
         let facts = Facts::new(&tenant, &caching, input.messages());
         let is_stored = caching.owned_session().is_some();

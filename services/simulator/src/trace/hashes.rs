@@ -8,6 +8,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{Error, SeqAccess, Visitor},
 };
+use serde_json::Number;
 
 const MAX_PROMPT_BLOCKS: u64 = 1 << 20;
 
@@ -89,12 +90,27 @@ fn mix(value: u64) -> u64 {
 
 /// Parses `[hash, ...]`.
 pub(super) fn from_ids<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Hashes>, D::Error> {
-    input.deserialize_seq(List(|hash: u64| (hash, 1))).map(Some)
+    input.deserialize_seq(List(|Whole(hash)| (hash, 1))).map(Some)
 }
 
 /// Parses `[[first, count], ...]`.
 pub(super) fn from_runs<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Hashes>, D::Error> {
-    input.deserialize_seq(List(|run: (u64, u64)| run)).map(Some)
+    input.deserialize_seq(List(|(Whole(first), Whole(count))| (first, count))).map(Some)
+}
+
+/// Data frames write whole numbers as `64.0`. From 2^53 on, those have lost digits.
+#[derive(Deserialize)]
+#[serde(try_from = "Number")]
+struct Whole(u64);
+
+impl TryFrom<Number> for Whole {
+    type Error = String;
+
+    fn try_from(number: Number) -> Result<Self, String> {
+        let is_exact = |float: &f64| float.fract() == 0.0 && (0.0..2_f64.powi(53)).contains(float);
+        let whole = number.as_u64().or_else(|| Some(number.as_f64().filter(is_exact)? as u64));
+        whole.map(Self).ok_or_else(|| format!("{number} is not an exact whole number from 0 up"))
+    }
 }
 
 /// Reads a list, given how each item makes a first hash and a count.

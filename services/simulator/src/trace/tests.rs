@@ -71,7 +71,7 @@ fn the_sessions_of_a_folder_are_spread_out_and_share_nothing() {
 fn the_way_a_file_was_saved_does_not_matter() {
     let session = nested_session("local");
     for (clean, saved) in [
-        (MOONCAKE, &*MOONCAKE.replace("1100", "1100.0")),
+        (MOONCAKE, &*MOONCAKE.replace("1100", "1100.0").replace(",5]", ",5.0]")),
         (&session.to_string(), &format!("{session:#}")),
     ] {
         let saved = format!("\u{FEFF}\n{saved}\n  ").replace('\n', "\r\n\r\n");

@@ -13,6 +13,8 @@ mod description;
 mod events;
 mod feed;
 mod follower;
+#[cfg(test)]
+mod fuzz;
 mod job;
 mod resident;
 mod run;

@@ -86,7 +86,10 @@ impl Client {
     }
 }
 
-async fn read_stream(response: reqwest::Response, started: Instant) -> anyhow::Result<Measurement> {
+pub async fn read_stream(
+    response: reqwest::Response,
+    started: Instant,
+) -> anyhow::Result<Measurement> {
     let body = response.bytes_stream().map_err(std::io::Error::other);
     let mut lines = StreamReader::new(Box::pin(body)).lines();
     let mut first_token = None;

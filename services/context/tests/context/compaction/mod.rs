@@ -1,6 +1,7 @@
 //! Compaction, driven the way that a gateway drives it. Here a token is about a byte.
 
 mod declared;
+mod fuzz;
 mod previews;
 mod properties;
 mod stages;

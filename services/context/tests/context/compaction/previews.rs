@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::*;
 
 /// A file's name, its import, and how it opens, fills and closes a function called NAME.
-const LANGUAGES: [(&str, &str, [&str; 3]); 6] = [
+pub const LANGUAGES: [(&str, &str, [&str; 3]); 6] = [
     ("a.rs", "use std::fmt;", ["pub fn NAME(\n    size: u8,\n) {", "    step(size);", "}"]),
     ("a.py", "import os", ["def NAME(\n    size,\n):", "    step(size)", ""]),
     ("a.js", "import os from 'os';", ["const NAME = (\n  size,\n) => {", "  step(size);", "};"]),
@@ -24,7 +24,7 @@ const LANGUAGES: [(&str, &str, [&str; 3]); 6] = [
 ];
 
 /// Of its twelve functions, only number 6 is short.
-fn source(import: &str, [opening, step, closing]: [&str; 3]) -> String {
+pub fn source(import: &str, [opening, step, closing]: [&str; 3]) -> String {
     let function = |index| {
         let body = match index {
             6 => step.replace("step", "short") + "\n",

@@ -15,7 +15,6 @@ use crate::{
 
 /// OpenAI writes the latest that fit, where Anthropic would refuse the request.
 const WRITTEN_BREAKPOINTS: usize = 4;
-const MAX_KEY_CHARS: usize = 128;
 
 #[derive(Default)]
 pub struct CacheRequest {
@@ -57,8 +56,7 @@ impl CacheRequest {
         let room = WRITTEN_BREAKPOINTS - usize::from(automatic.is_some());
         let latest = marked[marked.len().saturating_sub(room)..].iter();
         let compared = self.options.and_then(|options| options.comparison_response_id);
-        let key = self.key.filter(|key| !key.is_empty());
-        let key = key.map(|key| SessionName::Hint(key.chars().take(MAX_KEY_CHARS).collect()));
+        let key = self.key.filter(|key| hints::is_fit(key)).map(SessionName::Hint);
         let hinted = hints::caching(headers);
         Caching {
             breakpoints: latest.map(|&after| Breakpoint::new(after, Ttl::OneHour)).collect(),

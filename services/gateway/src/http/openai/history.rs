@@ -6,9 +6,9 @@ use hearth_context::{Conversation, Message, Part, Place, Role, Section, ToolCall
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-use crate::http::{
-    body::{MAX_VALUES, count_values},
-    one_or_many::OneOrMany,
+use crate::{
+    http::one_or_many::OneOrMany,
+    turn::limits::{MAX_VALUES, count_values},
 };
 
 #[derive(Clone, Copy, Deserialize)]
