@@ -225,7 +225,10 @@ impl Pipeline {
         // A drain does not wait for idle work.
         let is_idle = request.cache.aside.as_ref().is_some_and(Urgency::is_idle);
         let running = (!is_idle).then(|| self.running.token());
-        self.check_open()?;
+        // A stored session has accepted its turn already, and a drain is waiting for it.
+        if request.cache.owned_session().is_none() || request.cache.aside.is_some() {
+            self.check_open()?;
+        }
         let permit = if is_idle { self.admit_idle()? } else { self.admit()? };
         let window_tokens = self.window_tokens().await?;
 

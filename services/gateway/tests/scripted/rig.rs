@@ -35,6 +35,7 @@ pub const END_TOKEN: u32 = 257;
 pub const TEMPLATE: &str = "{% for m in messages %}{{ m.content }};{% endfor %}";
 
 pub struct Rig {
+    pub gateway: Gateway,
     pub url: String,
     pub client: SessionServiceClient<Channel>,
     admin: AdminServiceClient<Channel>,
@@ -82,6 +83,7 @@ impl Rig {
         let (listener, http) = listen().await;
         tokio::spawn(axum::serve(listener, gateway.http_router()).into_future());
         let rig = Self {
+            gateway,
             url: format!("http://{http}"),
             client: SessionServiceClient::connect(format!("http://{grpc}")).await.unwrap(),
             admin: AdminServiceClient::connect(format!("http://{grpc}")).await.unwrap(),

@@ -93,3 +93,17 @@ async fn a_session_stays_within_a_pool_that_is_smaller_than_the_window() {
         assert!(seen.prompt.len() < 10_000);
     }
 }
+
+#[tokio::test]
+async fn a_drain_finishes_a_turn_that_was_accepted_but_has_no_worker_yet() {
+    let (mut rig, _) = due(8000, 6000).await;
+    let gateway = rig.gateway.clone();
+    let mut drained = Box::pin(gateway.drain());
+    let begin_draining = |call| {
+        assert!(futures::FutureExt::now_or_never(&mut drained).is_none());
+        answer(call, NOTES);
+    };
+    let seen = run_with(&mut rig, turn("2", &"b".repeat(3000)), "ok", begin_draining).await;
+    assert_eq!(seen.unwrap().summaries, 1);
+    drained.await;
+}
