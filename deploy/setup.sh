@@ -17,7 +17,7 @@ missing_packages() {
   # RocksDB's bindings are generated with libclang and its built-in headers.
   { compgen -G '/usr/lib*/libclang.so*' || compgen -G '/usr/lib/llvm-*/lib/libclang.so'; } >/dev/null ||
     [ -n "${LIBCLANG_PATH:-}" ] || echo libclang-dev
-  # etcd-client compiles its protobuf files with protoc.
+  # Hearth's protobuf files and etcd-client's are compiled with protoc.
   command -v protoc >/dev/null || [ -n "${PROTOC:-}" ] || printf '%s\n' protobuf-compiler libprotobuf-dev
   for option in "$@"; do
     case "$option" in

@@ -1,8 +1,6 @@
-//! Compiles the protobuf files with protox, so that the build needs no `protoc`.
+//! Compiles the protobuf files with `protoc`, which etcd's client needs as well.
 
 use std::{env, error::Error, fs, path::PathBuf};
-
-use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=hearth");
@@ -10,9 +8,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .map(|entry| entry.map(|entry| entry.path()))
         .collect::<Result<Vec<_>, _>>()?;
     files.sort();
-    let descriptors = protox::compile(files, ["."])?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().compile_fds(descriptors)?;
+    tonic_prost_build::configure()
+        .file_descriptor_set_path(out_dir.join("descriptors.bin"))
+        // Before version 3.15, as on Ubuntu 22.04, `optional` needs this flag.
+        .protoc_arg("--experimental_allow_proto3_optional")
+        .compile_protos(&files, &[PathBuf::from(".")])?;
     Ok(())
 }
