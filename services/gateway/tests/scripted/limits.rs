@@ -1,9 +1,14 @@
 //! The limit that takes more workers to reach than a test can start.
 
+use std::time::Duration;
+
 use hearth_proto::v1;
+use tokio::time::timeout;
 use tonic::Code;
 
 use crate::rig::Rig;
+
+const PATIENCE: Duration = Duration::from_secs(90);
 
 #[tokio::test]
 #[ignore = "heavy: `make limits-test`"]
@@ -30,16 +35,20 @@ async fn a_gateway_runs_4096_turns_and_has_room_again_when_one_ends() {
     };
     let mut running = Vec::new();
     for index in 0..4096 {
-        running.push((send(index), rig.calls.recv().await.unwrap()));
+        let turn = send(index);
+        let call = timeout(PATIENCE, rig.calls.recv()).await.unwrap().unwrap();
+        // With no scheduler, only a few turns may wait for their prompts at once.
+        call.report_usage(0);
+        call.write("a");
+        running.push((turn, call));
     }
     let refusal = send(4096).await.unwrap().unwrap_err();
     assert_eq!(refusal.code(), Code::ResourceExhausted);
     assert!(refusal.message().contains("4096"), "{refusal}");
 
     let (turn, call) = running.pop().unwrap();
-    call.report_usage(0);
     call.finish();
     turn.await.unwrap().unwrap();
     let _next = send(4097);
-    rig.calls.recv().await.unwrap();
+    timeout(PATIENCE, rig.calls.recv()).await.unwrap().unwrap();
 }
