@@ -81,7 +81,7 @@ async fn small_requests() {
 
     // An operator knows a session by its whole key, or not at all.
     both_sides("1 to 256 bytes", 256, async |bytes| {
-        let key = "k".repeat(bytes);
+        let key = "k".repeat(bytes - 1) + "\t";
         let fields = json!({ "prompt_cache_key": key, "max_tokens": 1 });
         body_of(completion(&server, &"Hello. ".repeat(40), fields), 200).await;
         commands::run(&["pin", &key, "--endpoint", &server.grpc]).await

@@ -9,7 +9,7 @@ use hearth_proto::v1::{
 };
 use tonic::{Code, Request, Response, Status};
 
-use super::{Port, check_id};
+use super::{Port, check_session_name};
 use crate::{
     auth::Identity,
     homes::{Credentials, patiently},
@@ -76,7 +76,7 @@ impl AdminService for Port {
     ) -> Answer<v1::PinSessionResponse> {
         let (credentials, request) = self.authorize(request)?;
         let tenant = self.gateway.nodes.tenant(&request.tenant)?;
-        check_id("session", &request.session)?;
+        check_session_name(&request.session)?;
         let own = match self.gateway.pipeline.latest_blocks(&tenant, &request.session) {
             Ok(blocks) => self.gateway.nodes.pin(&tenant, &blocks.ids, request.seconds).await,
             Err(error) => Err(error.into()),

@@ -116,6 +116,14 @@ impl Caller {
     }
 }
 
+/// An HTTP client may have put any characters in it, and the operator must still reach that session.
+fn check_session_name(name: &str) -> Result<(), Error> {
+    if name.is_empty() || name.len() > MAX_ID_BYTES {
+        return Err(Error::Invalid(format!("`session` must have 1 to {MAX_ID_BYTES} bytes")));
+    }
+    Ok(())
+}
+
 fn check_id(field: &str, id: &str) -> Result<(), Error> {
     if id.is_empty() || id.len() > MAX_ID_BYTES || id.contains(char::is_control) {
         return Err(Error::Invalid(format!(

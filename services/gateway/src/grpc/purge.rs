@@ -7,7 +7,7 @@ use hearth_cluster::Purge;
 use hearth_proto::v1;
 use tonic::Status;
 
-use super::{Port, admin::Client, check_id};
+use super::{Port, admin::Client, check_id, check_session_name};
 use crate::{auth::TenantName, homes::Credentials, operator::unanswered};
 
 const ETCD_PATIENCE: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ impl Port {
     ) -> Result<v1::PurgeDataResponse, Status> {
         let tenant = self.gateway.nodes.tenant(&request.tenant)?;
         check_id("tenant", tenant.as_str())?;
-        request.session.iter().try_for_each(|session| check_id("session", session))?;
+        request.session.as_deref().map_or(Ok(()), check_session_name)?;
         let request = v1::PurgeDataRequest { tenant: tenant.as_str().to_owned(), ..request };
         let purger = &self.gateway.purger;
         if self.is_internal && !request.is_trial {

@@ -33,7 +33,7 @@ pub fn session(headers: &HeaderMap) -> Option<&str> {
 
 /// Whether an operator could give `name` to a purge or a pin.
 pub fn is_fit(name: &str) -> bool {
-    (1..=MAX_SESSION_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+    (1..=MAX_SESSION_BYTES).contains(&name.len())
 }
 
 pub fn caching(headers: &HeaderMap) -> Caching {
