@@ -36,7 +36,7 @@ async fn each_turn_resumes_at_the_token_where_the_last_one_ended() {
 
     // So hot a reply is a jumble of word pieces, which its text would not be tokenized back into.
     let sampling = Some(v1::Sampling { temperature: 5.0, seed: Some(1), ..Default::default() });
-    let cut = v1::SendTurnRequest { sampling, ..turn("s", "2", STORY, 36) };
+    let cut = v1::SendTurnRequest { sampling, ..turn("s", "2", STORY, 100) };
     let cut = client.send(cut).await.unwrap();
     assert_eq!(cut.result.finish_reason(), FinishReason::Length);
     assert_eq!(cut.usage().cached_tokens, computed_tokens(&ended));
