@@ -33,8 +33,8 @@ pub struct Load {
     pub decodes: usize,
     /// How long those prompts will take to compute.
     pub backlog_seconds: f64,
-    /// How long the slowest of them would take alone, with its prefix on disk, and then one step of
-    /// all the replies.
+    /// How long the slowest request would take to its next token, alone and with its prefix on disk,
+    /// and then one step of all the replies.
     pub longest_wait_seconds: f64,
     /// The tokens of context that one step reads for its decodes.
     pub decode_context_tokens: usize,
@@ -132,12 +132,14 @@ impl Meter {
                 continue;
             }
             load.committed_tokens += lacking_blocks * BLOCK_TOKENS;
+            // A reply that was handed over or preempted also has a prefix to read, or to compute.
+            let seconds =
+                cost.seconds(Work::prompt(computed, length.saturating_sub(computed), chunk_tokens));
+            let restoring = computed as f64 * (nvme_token + dram_token);
+            load.longest_wait_seconds = load.longest_wait_seconds.max(restoring + seconds);
             if prefilling {
                 load.prefills += 1;
-                let seconds = cost.seconds(Work::prompt(computed, length - computed, chunk_tokens));
                 load.backlog_seconds += seconds;
-                let restoring = computed as f64 * (nvme_token + dram_token);
-                load.longest_wait_seconds = load.longest_wait_seconds.max(restoring + seconds);
             } else {
                 load.decodes += 1;
                 load.decode_context_tokens += length;
@@ -155,8 +157,7 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn each_tier_gets_its_own_rate_and_one_stall_does_not_ruin_it() {
+    fn meter(cost: StepCost) -> Meter {
         let spec = Spec {
             key_root: KeyRoot::from_bytes([0; 32]),
             block_bytes: 4 << 20,
@@ -165,7 +166,26 @@ mod tests {
             chunk_tokens: 1,
             short_step_tokens: 1,
         };
-        let mut meter = Meter::new(&spec, StepCost::default(), Tier::Hbm);
+        Meter::new(&spec, cost, Tier::Hbm)
+    }
+
+    #[test]
+    fn a_reply_is_given_time_for_its_step_and_to_read_its_prefix() {
+        let reply = Standing {
+            admitted: true,
+            idle: false,
+            prefilling: false,
+            computed: 100_000,
+            length: 100_001,
+            lacking_blocks: 0,
+        };
+        let load = meter(StepCost { step: 3.0, ..StepCost::default() }).load(&[reply], 1, 1);
+        assert!(load.longest_wait_seconds >= 3.0 + 100_000.0 * load.rates.nvme_token);
+    }
+
+    #[test]
+    fn each_tier_gets_its_own_rate_and_one_stall_does_not_ruin_it() {
+        let mut meter = meter(StepCost::default());
         let took = |token_micros: u64| Duration::from_micros(token_micros * BLOCK_TOKENS as u64);
         for _ in 0..50 {
             meter.record_load([Tier::Hbm, Tier::Dram, Tier::Dram].into_iter(), took(2 * 40));

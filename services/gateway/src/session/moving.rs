@@ -35,7 +35,10 @@ impl Sessions {
         let this = Arc::clone(self);
         self.with_all(taken, move |store, taken| {
             for key in taken {
-                store.session(key)?.inspect(|session| this.views.forget(session));
+                if let Some(session) = store.session(key)? {
+                    this.views.forget(&session);
+                    this.readings.forget(&session);
+                }
             }
             store.end_departure(taken)
         })

@@ -10,7 +10,7 @@ pub(super) mod avx2;
 pub(super) mod avx512;
 pub(super) mod portable;
 
-use std::fmt;
+use std::{fmt, sync::LazyLock};
 
 use bytemuck::Pod;
 
@@ -142,7 +142,8 @@ impl InstructionSet {
 
     /// The fastest one that this CPU can run.
     pub fn best() -> Self {
-        Self::available()[0]
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| InstructionSet::available()[0]);
+        *BEST
     }
 }
 
