@@ -23,8 +23,8 @@ use super::{
 };
 use crate::batch::{Queries, Span};
 
-/// Enough rows to repay fetching a stretch, and few enough to share a short chunk between threads.
-const TASK_ROWS: usize = 48;
+/// Enough rows to repay fetching a stretch. Tasks are halved if that leaves too few to share.
+const TASK_ROWS: usize = 96;
 /// With fewer tasks than this for each thread, tasks are split along their context.
 const TASKS_PER_THREAD: usize = 2;
 
@@ -36,9 +36,12 @@ pub fn attend<S: Simd>(
     queries: Queries,
     attended: &mut [f32],
 ) {
-    let tasks = tasks(heads, spans, queries);
+    let fewest_tasks = TASKS_PER_THREAD * crew::size();
+    let rows = attended.len() / heads.layout.head_size;
+    let task_rows = if rows >= fewest_tasks * TASK_ROWS { TASK_ROWS } else { TASK_ROWS / 2 };
+    let tasks = tasks(heads, spans, queries, task_rows);
     let output = SharedOutput::new(attended);
-    if tasks.len() < TASKS_PER_THREAD * crew::size() && crew::size() > 1 {
+    if tasks.len() < fewest_tasks && crew::size() > 1 {
         return attend_in_parts(simd, &tasks, &output);
     }
     threads::for_each(tasks.iter(), |task| {
@@ -80,8 +83,13 @@ fn attend_in_parts<S: Simd>(simd: S, tasks: &[Task], output: &SharedOutput) {
 }
 
 /// Tasks that cover each query and head once.
-fn tasks<'a>(heads: Heads<'a>, spans: &'a [Span], queries: Queries) -> Vec<Task<'a>> {
-    let task_tokens = (TASK_ROWS / heads.layout.group()).max(1);
+fn tasks<'a>(
+    heads: Heads<'a>,
+    spans: &'a [Span],
+    queries: Queries,
+    task_rows: usize,
+) -> Vec<Task<'a>> {
+    let task_tokens = (task_rows / heads.layout.group()).max(1);
     let mut tasks = Vec::new();
     let (mut span_row, mut output_row) = (0, 0);
     for span in spans {
