@@ -48,6 +48,8 @@ pub fn run(args: &Args, model_dir: &Path, json: bool) -> anyhow::Result<()> {
         (rate * 10.0).round() / 10.0
     };
 
+    // Untimed, because the pool is still faulting its pages in.
+    bench.time_prefill(context)?;
     let (mut prefill, mut decode) = (Vec::new(), Vec::new());
     for tokens in args.prefill_tokens.iter().map(|tokens| tokens.get()) {
         let seconds = median(args.repeats.get(), || bench.time_prefill(tokens))?;
