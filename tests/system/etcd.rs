@@ -2,9 +2,10 @@
 
 use std::{
     env,
-    net::TcpListener,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     path::{Path, PathBuf},
     process::Stdio,
+    sync::atomic::{AtomicU16, Ordering},
 };
 
 use etcd_client::{Client, GetOptions};
@@ -25,9 +26,21 @@ pub struct EtcdServer {
     process: Option<(Child, TempDir)>,
 }
 
-/// An address that stays free while its server is down: no connection has this host as its source.
+/// An address that stays free until its server starts, and while that is down. Its port is given
+/// out once, and lies below those that the kernel gives out.
+pub fn lasting_address_on(host: Ipv4Addr) -> SocketAddr {
+    static GIVEN: AtomicU16 = AtomicU16::new(0);
+    // Two runs of the tests at once start far apart.
+    let first = 10_000 + (std::process::id() % 40) as u16 * 500;
+    let next = || SocketAddr::from((host, first + GIVEN.fetch_add(1, Ordering::Relaxed)));
+    std::iter::repeat_with(next)
+        .take(100)
+        .find(|address| TcpListener::bind(address).is_ok())
+        .unwrap()
+}
+
 pub fn lasting_address() -> String {
-    TcpListener::bind("127.0.0.2:0").unwrap().local_addr().unwrap().to_string()
+    lasting_address_on(Ipv4Addr::new(127, 0, 0, 2)).to_string()
 }
 
 /// The copy that `deploy/setup.sh` unpacks, or else the system's.

@@ -9,13 +9,13 @@ mod model;
 mod real;
 mod stand_in;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 
-use crate::{cluster::Cluster, server::Server};
+use crate::{cluster::Cluster, etcd::lasting_address_on, server::Server};
 
 /// For a port that one process must be told of before another binds it.
 fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    lasting_address_on(Ipv4Addr::LOCALHOST)
 }
 
 async fn worker(cluster: &Cluster<'_>, role: &str, url: &str, flags: &[&str]) -> Server {
