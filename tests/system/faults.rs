@@ -7,13 +7,17 @@ use std::{
 };
 
 use serde_json::json;
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpListener,
+    time::timeout,
+};
 use tonic::Code;
 
 use crate::{
     grpc::{Client, STORY, SYSTEM_PROMPT, turn},
     http::{self, body_of, completion},
-    server::{Site, error_of},
+    server::{SHORT_PATIENCE, Site, error_of},
 };
 
 fn files_under(dir: &Path, extension: &str) -> Vec<PathBuf> {
@@ -51,6 +55,34 @@ async fn an_unknown_model_is_named() {
         let error = error_of(command).await;
         assert!(error.contains(model) && error.contains(cause), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_download_waits_for_one_that_another_process_has_begun() {
+    let site = Site::shared().await;
+    let hub = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let command = || {
+        let mut command = site.up_command(&["--model", "nobody/nothing"]);
+        command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+        command.env("HF_HUB_CACHE", site.path("hub")).env_remove("HF_TOKEN");
+        command
+    };
+    let mut first = command().spawn().unwrap();
+    let _unanswered = hub.accept().await.unwrap();
+
+    let mut second = command();
+    second.env("HEARTH_DATA_DIR", site.path("second")).env("HEARTH_LOG", "info");
+    let mut second = second.spawn().unwrap();
+    let mut log = BufReader::new(second.stderr.take().unwrap()).lines();
+    let waits = async {
+        while !log.next_line().await.unwrap().unwrap().contains("waiting for another process") {}
+    };
+    tokio::select! {
+        () = waits => {}
+        _ = hub.accept() => panic!("both are downloading"),
+    }
+    first.kill().await.unwrap();
+    timeout(SHORT_PATIENCE, hub.accept()).await.unwrap().unwrap();
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 //! come last. So a bad name or architecture fails at once, and a snapshot that has the required
 //! files also has every optional one that exists.
 
+use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
@@ -19,6 +20,8 @@ const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta
 pub struct Repository {
     name: String,
     files: HFRepository<RepoTypeModel>,
+    /// Where the cache keeps this model's locks.
+    locks: PathBuf,
 }
 
 impl Repository {
@@ -30,7 +33,22 @@ impl Repository {
                 format!("the model {name:?} is neither a folder nor a Hugging Face OWNER/NAME")
             })?;
         let client = HFClient::new().context("cannot set up the Hugging Face client")?;
-        Ok(Self { name: name.to_owned(), files: client.model(owner, model) })
+        let locks = client.cache_dir().join(format!(".locks/models--{owner}--{model}"));
+        Ok(Self { name: name.to_owned(), files: client.model(owner, model), locks })
+    }
+
+    /// The right to download, unless another process has it. Workers share a cache, and the hub
+    /// client gives up on a file that another has been fetching for ten seconds.
+    pub fn try_lock(&self) -> anyhow::Result<Option<File>> {
+        let path = self.locks.join("hearth.lock");
+        let failed = || format!("cannot download {}: cannot lock {}", self.name, path.display());
+        fs::create_dir_all(&self.locks).with_context(failed)?;
+        let file = File::create(&path).with_context(failed)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).with_context(failed),
+        }
     }
 
     /// The cached snapshot of the main branch, which may lack files.

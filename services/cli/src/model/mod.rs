@@ -4,6 +4,7 @@
 mod hub;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::ensure;
 use clap::builder::NonEmptyStringValueParser;
@@ -13,6 +14,8 @@ use crate::text_file;
 
 pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
+/// How often the cache is looked at while another process fills it.
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -73,9 +76,19 @@ async fn locate_files(model: &str, files: Files) -> anyhow::Result<PathBuf> {
         return Ok(folder.to_owned());
     }
     let repository = hub::Repository::new(model)?;
-    match repository.cached().await {
-        Some(folder) if check_complete(&folder, files).is_ok() => Ok(folder),
-        _ => repository.download(files).await,
+    let (mut lock, mut has_waited) = (None, false);
+    loop {
+        match repository.cached().await {
+            Some(folder) if check_complete(&folder, files).is_ok() => return Ok(folder),
+            _ if lock.is_some() => return repository.download(files).await,
+            _ => lock = repository.try_lock()?,
+        }
+        if lock.is_none() {
+            if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!(model, "waiting for another process to download the model");
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
     }
 }
 
