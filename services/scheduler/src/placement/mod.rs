@@ -198,7 +198,9 @@ impl Memory {
 
         let mut handicap = 1.0;
         let requests = candidate.work.requests();
-        if requests > 0 && worker.joined() > survey.oldest {
+        // A fork belongs with the worker that is computing its prefix, however new that is.
+        let is_fork = 2 * candidate.in_flight.blocks > request.blocks.len();
+        if requests > 0 && worker.joined() > survey.oldest && !is_fork {
             handicap += COLD_HANDICAP * coldness(worker, survey, now) * requests as f64;
         }
         if let Some(last_chosen) = worker.load.last_chosen

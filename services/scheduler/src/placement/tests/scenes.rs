@@ -70,6 +70,15 @@ fn forks_are_computed_where_their_shared_prefix_is_being_computed() {
 }
 
 #[test]
+fn forks_follow_their_prefix_to_a_worker_that_has_just_started() {
+    let new = Node { uptime: Duration::ZERO, ..node("new", Both).holding(10, Hbm) };
+    let scene = Scene::new(&[node("old", Both), new]);
+    for branch in 1..=6 {
+        assert_eq!(scene.place(&prompt(980, branch)).decoder, "new");
+    }
+}
+
+#[test]
 fn a_new_worker_takes_less_than_its_share_until_it_is_warm() {
     let taken_by_new = |uptime| {
         let scene = Scene::new(&[node("old", Both), Node { uptime, ..node("new", Both) }]);
