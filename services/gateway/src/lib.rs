@@ -15,6 +15,7 @@ mod error;
 mod grpc;
 mod homes;
 mod http;
+mod intake;
 mod lifecycle;
 mod metrics;
 mod operator;
@@ -43,6 +44,7 @@ use crate::{
     grpc::Port,
     homes::Homes,
     http::ResponseStore,
+    intake::Intake,
     metrics::Metrics,
     operator::{Nodes, Purger},
     retirement::Retirement,
@@ -104,6 +106,7 @@ pub enum OpenError {
 pub struct Gateway {
     model: Arc<str>,
     tenants: Tenants,
+    intake: Intake,
     router: Arc<Router>,
     metrics: Arc<Metrics>,
     pipeline: Arc<Pipeline>,
@@ -139,6 +142,7 @@ impl Gateway {
         Ok(Self {
             model: config.model.into(),
             tenants: config.tenants,
+            intake: Intake::default(),
             more_metrics: Arc::default(),
             _quotas: Arc::new(AbortOnDropHandle::new(tokio::spawn(nodes.clone().keep_quotas()))),
             responses,

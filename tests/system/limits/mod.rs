@@ -3,6 +3,7 @@
 
 mod commands;
 mod http;
+mod intake;
 mod sessions;
 
 use std::process::Stdio;

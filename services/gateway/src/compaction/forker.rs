@@ -92,7 +92,7 @@ impl Forker {
         run: impl FnOnce(Compactor) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let this = self.clone();
-        blocking::run(move || run(this.compactor())).await
+        blocking::compute(move || run(this.compactor())).await
     }
 
     /// An error means that the cluster had no place for the request, which is no failed summary.

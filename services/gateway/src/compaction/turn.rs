@@ -44,7 +44,7 @@ impl Forker {
         let prefix_is_cached = !has_slept || self.holds_history(&view).await;
         let state = past.ahead.map(Ahead::state).unwrap_or_default();
         let (this, known, idle) = (self.clone(), state.clone(), past.idle);
-        let mut pass = blocking::run(move || {
+        let mut pass = blocking::compute(move || {
             let situation = Situation { idle, prefix_is_cached, prepared: None };
             this.trim(view, situation, known)
         })

@@ -9,6 +9,11 @@ mod status;
 
 use std::sync::{Arc, OnceLock};
 
+use axum::{
+    extract::{self, State},
+    middleware::{self, Next},
+    response::Response,
+};
 use hearth_proto::v1::{
     admin_service_server::AdminServiceServer, home_service_server::HomeServiceServer,
     inheritance_service_server::InheritanceServiceServer,
@@ -16,7 +21,7 @@ use hearth_proto::v1::{
     session_service_server::SessionServiceServer,
 };
 use tonic::{
-    Request,
+    Request, Status,
     service::{Interceptor, Routes, interceptor::InterceptedService},
 };
 
@@ -25,6 +30,7 @@ use crate::{
     auth::{Identity, TenantName},
     error::Error,
     homes::{Credentials, Homes},
+    intake,
     retirement::{Pass, Retirement},
     store::SessionKey,
 };
@@ -60,7 +66,9 @@ impl Port {
         let routes = Routes::new(self.guard(sessions))
             .add_service(self.guard(AdminServiceServer::new(self.clone())));
         if !self.is_internal {
-            return routes.add_service(self.guard(RetirementServiceServer::new(self.clone())));
+            let routes = routes.add_service(self.guard(RetirementServiceServer::new(self.clone())));
+            let intake = middleware::from_fn_with_state(self.gateway, take_in);
+            return routes.into_axum_router().layer(intake).into();
         }
         // A parcel holds at least one whole family, however large.
         let inheritance =
@@ -114,6 +122,15 @@ impl Caller {
         check_id(field, session_id)?;
         Ok(SessionKey { tenant: self.tenant.clone(), session_id: session_id.to_owned() })
     }
+}
+
+async fn take_in(
+    State(gateway): State<Gateway>,
+    request: extract::Request,
+    next: Next,
+) -> Response {
+    let served = intake::serve(gateway, request, next).await;
+    served.unwrap_or_else(|refusal| Status::from(refusal).into_http())
 }
 
 /// An HTTP client may have put any characters in it, and the operator must still reach that session.

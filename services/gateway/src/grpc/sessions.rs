@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     homes::patiently,
+    intake::Receipt,
     session::{Feed, Origin, merge_pages},
 };
 
@@ -73,7 +74,7 @@ impl SessionService for Port {
     }
 
     async fn send_turn(&self, request: Request<v1::SendTurnRequest>) -> Answer<Events> {
-        let received = Instant::now();
+        let (received, receipt) = (Instant::now(), Receipt::of(request.extensions()));
         let (caller, request) = self.authenticate(request)?;
         let key = caller.session("session_id", &request.session_id)?;
         check_id("turn_id", &request.turn_id)?;
@@ -81,7 +82,13 @@ impl SessionService for Port {
         if let Some((events, home)) = self.at_home(&caller, &key, &request, call).await? {
             return Ok(relay(events, home));
         }
-        stream(self.gateway.sessions.send_turn(key, request, received).await?, 0)
+        let feed = self.gateway.sessions.send_turn(key, request, received).await?;
+        if let Some(receipt) = receipt {
+            // The turn keeps its messages until it is stored, also if the client hangs up.
+            let feed = feed.clone();
+            tokio::spawn(async move { (feed.result().await, receipt) });
+        }
+        stream(feed, 0)
     }
 
     async fn resume_turn(&self, request: Request<v1::ResumeTurnRequest>) -> Answer<Events> {

@@ -9,7 +9,6 @@ use axum::{
     extract::{FromRequest, Request},
     http::{HeaderMap, StatusCode, header::CONTENT_ENCODING},
 };
-use futures::{TryStreamExt, future};
 use serde::de::DeserializeOwned;
 
 use super::error::ApiError;
@@ -18,6 +17,7 @@ use crate::{
     auth::TenantName,
     blocking,
     error::Error,
+    intake::discard,
     turn::limits::{MAX_VALUES, count_values},
 };
 
@@ -27,8 +27,6 @@ pub const MAX_BODY_BYTES: usize = 32 << 20;
 const PARSED_PER_TOKENIZED: usize = 24;
 /// A body that stalls would otherwise keep its memory for as long as its connection lives.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(120);
-/// How long a refused body is still taken off the socket.
-const DISCARD_LIMIT: Duration = Duration::from_secs(10);
 const TOO_DEEP: &str = "arrays and objects are nested too deep";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -47,14 +45,14 @@ impl FromRequest<Gateway> for Call {
         let headers = std::mem::take(request.headers_mut());
         let tenant = TenantName::authenticate(&gateway.tenants, &headers)?;
         if let Err(refusal) = gateway.admit(&tenant) {
-            discard(request);
+            discard(request.into_body());
             return Err(refusal.into());
         }
         if headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
             return Err(Error::Invalid("a compressed body is not supported".to_owned()).into());
         }
         if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
-            discard(request);
+            discard(request.into_body());
             return Err(too_large());
         }
         let body = tokio::time::timeout(ARRIVAL_LIMIT, Bytes::from_request(request, gateway));
@@ -76,12 +74,6 @@ impl Call {
         let body = std::mem::take(&mut self.body);
         blocking::run_if_large(body.len() / PARSED_PER_TOKENIZED, move || parse(&body)).await
     }
-}
-
-/// Most clients read no answer until they have sent it all, and would see a broken pipe.
-fn discard(request: Request) {
-    let discard = request.into_body().into_data_stream().try_for_each(|_| future::ok(()));
-    tokio::spawn(tokio::time::timeout(DISCARD_LIMIT, discard));
 }
 
 fn too_large() -> ApiError {

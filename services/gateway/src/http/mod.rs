@@ -16,15 +16,16 @@ mod status;
 
 use axum::{
     Router,
-    extract::{DefaultBodyLimit, FromRequestParts},
+    extract::{DefaultBodyLimit, FromRequestParts, Request, State},
     http::{StatusCode, request::Parts},
-    middleware,
+    middleware::{self, Next},
+    response::Response,
     routing::{get, post},
 };
 
 use self::{body::MAX_BODY_BYTES, error::ApiError};
 pub use self::{context::Courses, responses::Store as ResponseStore};
-use crate::{Gateway, auth::TenantName};
+use crate::{Gateway, auth::TenantName, intake};
 
 pub fn router(gateway: Gateway, has_metrics: bool) -> Router {
     Router::new()
@@ -45,12 +46,21 @@ pub fn router(gateway: Gateway, has_metrics: bool) -> Router {
             )
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::from_fn_with_state(gateway.clone(), take_in))
         .layer(middleware::from_fn(error::finish))
         .with_state(gateway)
 }
 
 pub fn status_router(gateway: Gateway) -> Router {
     status::probes().merge(status::private_metrics()).with_state(gateway)
+}
+
+async fn take_in(
+    State(gateway): State<Gateway>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    Ok(intake::serve(gateway, request, next).await?)
 }
 
 impl FromRequestParts<Gateway> for TenantName {

@@ -119,7 +119,7 @@ impl Pipeline {
     pub async fn held_share(self: &Arc<Self>, request: TurnRequest) -> Result<Option<f64>, Error> {
         let (this, window_tokens) = (Arc::clone(self), self.window_tokens().await?);
         let Plan { work, tokens, .. } =
-            blocking::run(move || Plan::new(&this, request, window_tokens)).await?;
+            blocking::compute(move || Plan::new(&this, request, window_tokens)).await?;
         Dispatch::new(Arc::clone(self), work, tokens).held_share().await
     }
 
