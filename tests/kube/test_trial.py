@@ -78,7 +78,7 @@ def test_helm_test_passes(trial: Release) -> None:
 def test_the_commands_in_the_notes_work(trial: Release) -> None:
     trial.hearth("status")
     trial.hearth("doctor", pod="decode-0")
-    tiers = json.loads(trial.hearth("pool", "--json"))["tiers"]
+    tiers = json.loads(trial.hearth("pool", "--json", "--wait=60s"))["tiers"]
     capacity = {tier["tier"]: tier["capacity_bytes"] for tier in tiers}
     assert capacity["dram"] == pytest.approx(1 << 30, rel=0.01)
     assert capacity["nvme"] == pytest.approx(2 << 30, rel=0.01)

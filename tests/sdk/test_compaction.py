@@ -2,7 +2,6 @@
 
 import time
 import urllib.request
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import pytest
 import test_anthropic
 import test_openai
 from anthropic.types.beta import BetaMessage
-from prompts import user
+from prompts import fresh_words, user
 
 WINDOW_TOKENS = 8192
 READ: Any = {"name": "read", "input_schema": {"type": "object"}}
@@ -51,7 +50,7 @@ def rounds(first: int, end: int) -> list[Any]:
 
 
 def items(end: int) -> list[Any]:
-    listed: list[Any] = [{"role": "developer", "content": "Be brief."}, user(str(uuid.uuid4()))]
+    listed: list[Any] = [{"role": "developer", "content": "Be brief."}, user(fresh_words())]
     for index in range(end):
         call = {"type": "function_call", "call_id": f"c{index}", "name": "read", "arguments": "{}"}
         result = {"type": "function_call_output", "call_id": f"c{index}", "output": output(index)}
@@ -92,7 +91,7 @@ def test_clearing_moves_in_steps_on_which_replicas_agree(
     claude: anthropic.Anthropic, replicas: list[str], api_key: str
 ) -> None:
     other = test_anthropic.connect(replicas[1], api_key)
-    edit, opening = {"type": "clear_tool_uses_20250919"}, [user(str(uuid.uuid4()))]
+    edit, opening = {"type": "clear_tool_uses_20250919"}, [user(fresh_words())]
     cleared, last_tokens = [], 0
     for turn in range(1, 25):
         reply = send(claude, opening + rounds(0, turn), edit, streams=turn % 2 == 0)
@@ -124,7 +123,7 @@ def test_old_thinking_is_cleared(claude: anthropic.Anthropic) -> None:
 def test_a_compaction_block_stands_for_all_before_it(
     claude: anthropic.Anthropic, replicas: list[str], api_key: str, streams: bool
 ) -> None:
-    request = f"The port is {uuid.uuid4()}."
+    request = fresh_words()
     history = [user(request), *rounds(0, 9)]
     assert count(claude, history, COMPACT).input_tokens > 3000
     reply = send(claude, history, COMPACT, streams)
@@ -143,7 +142,7 @@ def test_a_compaction_block_stands_for_all_before_it(
 
 
 def test_a_response_can_hold_the_summary_alone(claude: anthropic.Anthropic) -> None:
-    history = [user(str(uuid.uuid4())), *rounds(0, 9)]
+    history = [user(fresh_words()), *rounds(0, 9)]
     paused = send(claude, history, {**COMPACT, "pause_after_compaction": True}, streams=True)
     asked = claude.beta.messages.create(
         model="hearth",
@@ -168,7 +167,7 @@ def test_a_summary_and_its_kv_are_prepared_between_turns(
             lines = page.read().decode().splitlines()
         return str([line for line in lines if line.startswith("hearth_compaction_tokens")])
 
-    history = [user(str(uuid.uuid4())), *rounds(0, 6)]
+    history = [user(fresh_words()), *rounds(0, 6)]
     seen = {background_tokens()}
     history.append({"role": "assistant", "content": send(claude, history, COMPACT).content})
     # The counts move when the summary has been written, and again when its KV is there.

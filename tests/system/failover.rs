@@ -54,7 +54,7 @@ async fn a_stream_outlives_a_decode_worker_that_is_paused_or_killed() {
     cluster.etcd.await_records(2).await;
     workers.iter().for_each(Server::resume);
     cluster.etcd.await_records(3).await;
-    gateway.logged("a member answers again").await;
+    await_members(&[&gateway], &[("both", 2)]).await;
     assert_survives(&gateway, async |address| {
         workers.remove(position(&workers, address)).kill().await;
     })

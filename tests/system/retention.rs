@@ -5,6 +5,7 @@ use hearth_proto::v1;
 use crate::{
     cluster::{Cluster, await_members},
     grpc::{Client, Reply, SYSTEM_PROMPT, turn},
+    http::metric,
     server::{Server, Site, eventually},
 };
 
@@ -49,6 +50,9 @@ async fn a_session_that_is_expected_back_returns_from_disk_before_its_turn() {
     let expecting =
         |seconds| v1::TurnHints { expected_gap_seconds: Some(seconds), subagent: false };
     let first = open(&server, "soon", 10, expecting(44.0)).await;
+    let used =
+        async |tier| metric(&server, &format!("hearth_tier_used_bytes{{tier=\"{tier}\"}}")).await;
+    eventually("it is on disk", async || used("nvme").await >= used("dram").await).await;
     open(&server, "large", 28, Default::default()).await;
     server.logged("prefetched a chain").await;
 

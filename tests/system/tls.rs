@@ -1,6 +1,6 @@
 //! A cluster in which clients, members and etcd all speak TLS.
 
-use std::{fs, path::Path};
+use std::{fs, net::Ipv4Addr, path::Path};
 
 use hearth_cluster::{ClusterSecret, Members, Peers, Tls, TlsFiles};
 use rcgen::{
@@ -13,7 +13,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use crate::{
     access::mount,
     cluster::{Cluster, placements},
-    etcd::EtcdServer,
+    etcd::{EtcdServer, lasting_address_on},
     server::{Server, Site, error_of, eventually, hearth, output_of},
 };
 
@@ -78,10 +78,11 @@ async fn a_turn_is_served_over_tls_throughout_and_certificates_are_renewed_in_pl
     let inner: Vec<_> = inner.iter().map(String::as_str).collect();
     let mut outer = cluster.command(&["gateway", "--metrics", "127.0.0.1:0"], &inner);
     outer.args(flags("--tls", &public, &["cert", "key"]));
+    let address = lasting_address_on(Ipv4Addr::LOCALHOST).to_string();
     let (gateway, scheduler, worker) = tokio::join!(
         Server::start(outer),
         cluster.scheduler(&inner),
-        cluster.worker("both", &inner),
+        Server::start(cluster.command(&["worker", "--listen", &address], &inner)),
     );
     let plain = |path| status_of(format!("http://{}{path}", gateway.address("metrics")), &first);
     let secure = |path, trusted| status_of(format!("https://{}{path}", gateway.http), trusted);
@@ -129,7 +130,6 @@ async fn a_turn_is_served_over_tls_throughout_and_certificates_are_renewed_in_pl
     eventually("it is renewed", async || secure("/v1/models", &second).await == Some(200)).await;
     gateway.logged("reloaded the cluster certificates").await;
     // Only the gateway's new certificate gets it into a worker that trusts the second authority alone.
-    let address = worker.address("listen").to_owned();
     worker.kill().await;
     second.issue(&stranger, "hearth", &[&second]);
     let mut successor = cluster.command(&["worker", "--listen", &address], &[]);

@@ -141,6 +141,8 @@ proptest! {
 }
 
 proptest! {
+    #![proptest_config(seeded(256))]
+
     #[test]
     fn skipping_blocks_by_id_leads_where_hashing_them_does(
         first in 1..4_usize, second in 1..4_usize, global_blocks in 0..8_usize,

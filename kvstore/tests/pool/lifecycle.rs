@@ -8,7 +8,9 @@ use hearth_kvstore::{
 };
 use proptest::prelude::*;
 
-use crate::fixture::{cached, chain, in_memory, memory_config, on_disk, save, sequence, store};
+use crate::fixture::{
+    cached, chain, in_memory, memory_config, on_disk, save, seeded, sequence, store,
+};
 
 /// Three whole blocks and a tail.
 const TOKENS: usize = 3 * BLOCK_TOKENS + 5;
@@ -201,7 +203,7 @@ fn a_lease_covers_only_its_prefix_and_the_shorter_lease_gives_way() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, ..ProptestConfig::default() })]
+    #![proptest_config(seeded(64))]
 
     /// Two kinds of block, so that chains share prefixes, and few ids, so that hints collide.
     #[test]

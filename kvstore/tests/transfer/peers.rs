@@ -70,10 +70,7 @@ fn a_long_prefix_comes_from_several_holders_at_once() {
 fn a_fetch_falls_over_to_a_holder_that_is_well() {
     let keys = keys(0..20);
     let (well, empty) = (Node::holding(&keys), Node::start(4));
-    let harms = [Harm::Cut, Harm::Flip, Harm::Stall];
-    let proxies = harms.map(|harm| Proxy::start(&well.address, Toward::Client, 5000, harm));
-    let bad = proxies.iter().map(|proxy| &*proxy.address).chain([&*empty.address, "no port"]);
-    for address in bad {
+    let fetch_beside = |address: &str| {
         let pool = pool(24);
         let peers = Peers::new(
             pool.clone(),
@@ -82,8 +79,18 @@ fn a_fetch_falls_over_to_a_holder_that_is_well() {
         let holders = [holder(address, 20), holder(&well.address, 20)];
         assert_fetched(&peers.fetch(&keys, &holders, &Cancel::new()), &keys);
         assert_settles(&pool);
+    };
+    fetch_beside(&empty.address);
+    fetch_beside("no port");
+    for harm in [Harm::Cut, Harm::Flip, Harm::Stall] {
+        let proxy = Proxy::start(&well.address, Toward::Client, 5000, harm);
+        // The good holder may take every round before the bad one is asked.
+        let is_harmed = (0..20).any(|_| {
+            fetch_beside(&proxy.address);
+            proxy.harmed() > 0
+        });
+        assert!(is_harmed);
     }
-    assert!(proxies.iter().all(|proxy| proxy.harmed() > 0));
 }
 
 #[test]

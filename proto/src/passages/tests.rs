@@ -2,7 +2,7 @@ use std::future::ready;
 
 use futures::executor::block_on;
 use hearth_kvstore::{Chain, KeyRoot, Scope};
-use proptest::prelude::*;
+use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 
@@ -44,7 +44,7 @@ fn ids_that_lead_in_a_circle_are_not_known() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(32))]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 32, ..Default::default() })]
 
     #[test]
     fn every_prompt_arrives_whole_however_little_is_remembered(

@@ -48,11 +48,13 @@ impl BlockIds {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
+    use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
         #[test]
         fn ids_that_build_on_known_ones_are_those_that_a_worker_derives(
             length in 0..200_u32, kept in 0..200_usize, global_blocks in 0..4_usize,

@@ -120,7 +120,7 @@ impl<Value> State<Value> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
+    use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
 
@@ -140,6 +140,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
         #[test]
         fn it_counts_what_it_holds_and_stays_within_its_bound(
             steps in prop::collection::vec((0..8_u8, prop::option::of(0..3000_usize)), 0..60),

@@ -1,7 +1,7 @@
 use std::{fs, time::Duration};
 
 use hearth_kvstore::Stop;
-use proptest::prelude::*;
+use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::json;
 
 use super::{Trace, TraceError};
@@ -115,6 +115,8 @@ fn a_bad_value_in_an_indented_file_is_named() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
     #[test]
     fn no_damage_panics(place: prop::sample::Index, byte: u8) {
         let mut bytes = nested_session("local").to_string().into_bytes();
