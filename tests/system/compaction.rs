@@ -78,7 +78,7 @@ async fn the_real_model_writes_a_summary_whose_kv_is_ready_for_the_next_turn() {
     request.messages.push(v1::ChatMessage { role, text, parts: Vec::new() });
     client.send(request).await.unwrap();
 
-    let request = v1::CompactSessionRequest { session_id, instructions: String::new() };
+    let request = v1::CompactSessionRequest { session_id, ..Default::default() };
     let step =
         client.service().compact_session(request).await.unwrap().into_inner().compaction.unwrap();
     assert!(

@@ -88,7 +88,7 @@ impl Session {
     /// `None` if there is nothing to summarise.
     pub async fn compact(&mut self, instructions: &str) -> anyhow::Result<Option<v1::Compaction>> {
         let (session_id, instructions) = (self.id.clone(), instructions.to_owned());
-        let request = v1::CompactSessionRequest { session_id, instructions };
+        let request = v1::CompactSessionRequest { session_id, instructions, sections: Vec::new() };
         Ok(self.client.compact_session(request).await.map_err(explain)?.into_inner().compaction)
     }
 

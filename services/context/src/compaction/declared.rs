@@ -94,13 +94,15 @@ impl Compactor<'_> {
 
 fn old_thinking(view: &View, kept_turns: usize) -> (Vec<PartAt>, usize) {
     let (mut parts, mut turns, mut is_counted) = (Vec::new(), 0, false);
+    let mut last_asked = None;
     for (at, part) in view.parts().rev() {
         match part {
             Part::Thinking(text) if !text.is_empty() => {
                 turns += usize::from(!std::mem::replace(&mut is_counted, true));
                 parts.extend((turns > kept_turns).then_some(at));
             }
-            Part::Text(_) => {
+            // Each message is looked through once, however many texts it has.
+            Part::Text(_) if last_asked.replace(at.message) != Some(at.message) => {
                 let message = &view.item(at.message).message;
                 let is_answer = message.parts.iter().any(|part| matches!(part, Part::Result(_)));
                 is_counted &= message.role != Role::User || is_answer;

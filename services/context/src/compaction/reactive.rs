@@ -6,13 +6,14 @@
 use std::cmp::Reverse;
 
 use super::clearing::clear;
+use super::recap::Recap;
 use super::{
     Compactor, Decision, Entry, Limits, PartAt, Policy, Replacement, Stage, View, notices, wording,
 };
 use crate::{Part, Role};
 
 /// A cut leaves this much of a text, which is enough to say what it was.
-const LEAST_TEXT_TOKENS: usize = 48;
+pub(super) const LEAST_TEXT_TOKENS: usize = 48;
 
 /// No compaction can make room for a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,7 +35,8 @@ pub struct Unfit {
 type Step<'a> = fn(&Compactor<'a>, &View, usize) -> Option<Decision>;
 
 impl<'a> Compactor<'a> {
-    /// Brings the prompt under the hard stop, or failing that into the window.
+    /// Brings the prompt under the hard stop, or failing that into the window. What the recap loses
+    /// is lost to every later one, so the reply gives up half of its room first.
     pub fn fit(&self, view: &mut View) -> Result<Vec<Entry>, Unfit> {
         let Limits { hard_tokens, window_tokens, .. } = self.limits;
         let near_tokens = Limits::new(&Policy::off(), window_tokens).auto_tokens;
@@ -46,25 +48,32 @@ impl<'a> Compactor<'a> {
         let mut after = view.clone();
         let step = (view.is_broken() || !self.policy.auto).then(|| self.large_step(view)).flatten();
         let first = step.map(|decision| self.record(&mut after, Stage::Reactive, decision));
-        let rest = self.shrink(&mut after, hard_tokens);
-        let rest = rest.or_else(|_| self.shrink(&mut after, window_tokens.saturating_sub(1)))?;
+        let last_tokens = window_tokens.saturating_sub(1);
+        let mut shrink = |most_tokens, last: &[_]| self.shrink(&mut after, most_tokens, last);
+        let rest = shrink(hard_tokens, &[])
+            .or_else(|_| shrink(hard_tokens.midpoint(last_tokens), &[Self::shorten_recap]))
+            .or_else(|_| shrink(last_tokens, &[Self::shorten_recap, Self::drop_recap]))?;
         *view = after;
         Ok(first.into_iter().chain(rest).collect())
     }
 
-    /// Brings the prompt down to `most_tokens`, or changes nothing.
-    pub fn shrink(&self, view: &mut View, most_tokens: usize) -> Result<Vec<Entry>, Unfit> {
-        let steps: [Step<'a>; 6] = [
+    /// Brings the prompt down to `most_tokens`, or changes nothing. `last` follow the usual steps.
+    fn shrink(
+        &self,
+        view: &mut View,
+        most_tokens: usize,
+        last: &[Step<'a>],
+    ) -> Result<Vec<Entry>, Unfit> {
+        let steps: [Step<'a>; 5] = [
             Self::clear_oldest,
             Self::drop_oldest,
             Self::cut_results,
             Self::cut_replies,
             Self::clear_arguments,
-            Self::drop_recap,
         ];
         let (mut after, mut entries) = (view.clone(), Vec::new());
         let mut tokens = self.meter.exactly(view);
-        for step in steps {
+        for &step in steps.iter().chain(last) {
             if tokens > most_tokens {
                 entries.extend(self.take(step, &mut after, &mut tokens, most_tokens));
             }
@@ -168,8 +177,18 @@ impl<'a> Compactor<'a> {
         clear(large.map(|(at, _)| at).collect())
     }
 
+    fn shorten_recap(&self, view: &View, wanted_tokens: usize) -> Option<Decision> {
+        let mut recap = Recap::read(&view.recap.message.text());
+        recap.shed(self, wanted_tokens);
+        Self::replace_recap(view, recap.write())
+    }
+
     fn drop_recap(&self, view: &View, _: usize) -> Option<Decision> {
-        let (until, recap) = (view.start(), wording::GAP.to_owned());
+        Self::replace_recap(view, wording::GAP.to_owned())
+    }
+
+    fn replace_recap(view: &View, recap: String) -> Option<Decision> {
+        let until = view.start();
         let notices = notices::standing(view, until);
         (view.recap.message.text_bytes() > recap.len()).then_some(Decision::Cut {
             until,

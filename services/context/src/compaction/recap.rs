@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::reactive::LEAST_TEXT_TOKENS;
 use super::wording::{self, PARTS, PARTS_BEFORE_USER_MESSAGES};
 use super::{Compactor, View};
 use crate::{Part, Role};
@@ -107,6 +108,26 @@ impl Recap {
             element(&mut text, "tool_output", name, instructions);
         }
         text
+    }
+
+    /// Gives up about `wanted_tokens`: skills, the later messages from the oldest on, and then the
+    /// middles of the notes and of the first message.
+    pub fn shed(&mut self, Compactor { meter, .. }: &Compactor, mut wanted_tokens: usize) {
+        while wanted_tokens > 0
+            && let Some((_, instructions)) = self.skills.pop()
+        {
+            wanted_tokens = wanted_tokens.saturating_sub(meter.text(&instructions));
+        }
+        while wanted_tokens > 0 && self.user_messages.len() > 1 {
+            wanted_tokens = wanted_tokens.saturating_sub(meter.text(&self.user_messages.remove(1)));
+            self.omitted = self.omitted.saturating_add(1);
+        }
+        for text in self.notes.iter_mut().chain(self.user_messages.first_mut()) {
+            let tokens = meter.text(text);
+            let freed_tokens = wanted_tokens.min(tokens.saturating_sub(LEAST_TEXT_TOKENS));
+            *text = meter.cut(text, tokens - freed_tokens).into_owned();
+            wanted_tokens -= freed_tokens;
+        }
     }
 
     /// The first message stays. Of the others, repeats go first, then the middles of long ones, and

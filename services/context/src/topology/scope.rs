@@ -117,9 +117,8 @@ impl GlobalPrefixes {
     }
 
     fn render(&self, latches: Latches) -> Result<Vec<Vec<Token>>, RenderError> {
-        let render = |prefix: &GlobalPrefix| {
-            let section =
-                Section { text: prefix.system.clone(), is_static: true, name: String::new() };
+        let render = |(prefix, is_static): (&GlobalPrefix, bool)| {
+            let section = Section { text: prefix.system.clone(), is_static, name: String::new() };
             let messages = vec![Message::new(Role::User, "?")];
             let tools = prefix.tools.clone();
             let conversation = Conversation { system: vec![section], tools, messages, latches };
@@ -128,6 +127,8 @@ impl GlobalPrefixes {
             tokens.truncate(opening.last().map_or(0, |span| span.end));
             Ok(tokens)
         };
-        self.prefixes.iter().map(render).collect()
+        // Text that a client has not marked as static may follow the tools.
+        let forms = self.prefixes.iter().flat_map(|prefix| [(prefix, true), (prefix, false)]);
+        forms.map(render).collect()
     }
 }

@@ -142,6 +142,11 @@ fn only_registered_tokens_are_global_and_a_claim_only_narrows() {
         assert!(start.contains("Public") && !(start + &whole).contains("SECRET"), "{name}");
         assert!(!shared(Sharing::Global, &"SECRET ".repeat(40), &[]).contains("SECRET"));
         assert_eq!(shared(Sharing::Tenant, &public, &prefix.tools), "");
+        let (system, messages) = (vec![section(&public, false)], vec![user("SECRET")]);
+        let tools = prefix.tools.clone();
+        let unmarked = renderer.render(&Conversation { system, tools, ..messages.into() }).unwrap();
+        let blocks = prefixes.global_blocks(Sharing::Global, &prefix.tools, &unmarked);
+        assert!(spell(&renderer, &unmarked.tokens[..32 * blocks]).contains("Public"), "{name}");
         assert_eq!(shared(Sharing::Global, &public, &[tool("mcp__mail__send")]), "");
     }
 }

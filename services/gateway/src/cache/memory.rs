@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use hearth_context::{Digest, Generated, Message, Prompt, Span, Tool};
+use hearth_context::{Digest, Generated, Message, Prompt, Span, Tool, topology::ToolSet};
 use hearth_kvstore::{BLOCK_TOKENS, BlockId, Owner};
 use hearth_proto::v1;
 
@@ -158,8 +158,29 @@ impl Memory {
         self.prompts.put(key, Arc::clone(rendered), bytes);
     }
 
-    /// A setup is counted for each link, though most share theirs.
+    /// Two conversations with different tools may have one history. Each keeps its own link.
     pub(super) fn keep_link(&self, key: Key, link: Link) {
+        let is_other = |old: &Link| {
+            !Arc::ptr_eq(&old.setup, &link.setup)
+                && old.setup.offered_digest() != link.setup.offered_digest()
+        };
+        if let Some(other) = self.links.get(key).filter(is_other) {
+            self.put_link(key.then(other.setup.offered_digest()), other);
+        }
+        self.put_link(key, link);
+    }
+
+    /// The link of a conversation that `offered` these tools, or else the latest.
+    pub(super) fn link(&self, key: Key, offered: &ToolSet) -> Option<Link> {
+        let latest = self.links.get(key);
+        if latest.as_ref().is_some_and(|link| link.setup.offers(offered)) {
+            return latest;
+        }
+        latest.map(|latest| self.links.get(key.then(offered.digest().0)).unwrap_or(latest))
+    }
+
+    /// A setup is counted for each link, though most share theirs.
+    fn put_link(&self, key: Key, link: Link) {
         let tokens = link.generated.as_ref().map_or(0, |generated| generated.tokens.len());
         let bytes = link.setup.bytes + 4 * tokens;
         self.links.put(key, link, bytes);

@@ -64,6 +64,14 @@ impl Setup {
         self.offered == *tools
     }
 
+    pub fn offered_digest(&self) -> u128 {
+        self.offered.digest().0
+    }
+
+    pub fn has_notices(&self) -> bool {
+        !self.notices.is_empty()
+    }
+
     /// The setup of a later turn, whose newest message is at `index`.
     pub fn follow(self: &Arc<Self>, offer: &Offer, index: usize) -> Arc<Self> {
         let new_day = offer.today.filter(|&today| Some(today) != self.told_day);
@@ -91,6 +99,15 @@ impl Setup {
         for (index, notice) in &self.notices {
             if let Some(message) = messages.get_mut(*index) {
                 message.notices.push(notice.clone());
+            }
+        }
+    }
+
+    /// Undoes [`announce`](Self::announce).
+    pub fn withdraw(&self, messages: &mut [Message]) {
+        for (index, _) in &self.notices {
+            if let Some(message) = messages.get_mut(*index) {
+                message.notices.pop();
             }
         }
     }

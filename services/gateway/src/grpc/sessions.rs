@@ -189,7 +189,7 @@ impl SessionService for Port {
         if let Some((answer, _)) = self.at_home(&caller, &key, &request, call).await? {
             return Ok(Response::new(answer));
         }
-        let compaction = self.gateway.sessions.compact(key, request.instructions).await?;
+        let compaction = self.gateway.sessions.compact(key, request).await?;
         Ok(Response::new(v1::CompactSessionResponse { compaction }))
     }
 

@@ -94,14 +94,15 @@ pub fn page(
     Ok(page)
 }
 
-fn describe(TurnRecord { request, mut reply, result, .. }: TurnRecord) -> v1::Turn {
+pub fn describe(TurnRecord { request, mut reply, result, .. }: TurnRecord) -> v1::Turn {
     for part in &result.parts {
         if let Some(Kind::Text(text)) = &part.kind {
             reply += text;
         }
     }
-    let v1::SendTurnRequest { turn_id, messages, .. } = request;
-    v1::Turn { turn_id, messages, reply, result: Some(result), omitted: Vec::new() }
+    let v1::SendTurnRequest { turn_id, messages, mut attachments, restored_files, .. } = request;
+    attachments.extend(restored_files);
+    v1::Turn { turn_id, messages, attachments, reply, result: Some(result), omitted: Vec::new() }
 }
 
 #[cfg(test)]

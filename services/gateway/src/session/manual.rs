@@ -23,28 +23,39 @@ use crate::{
 const MOST_UNREPORTED: usize = 8;
 
 impl Sessions {
+    /// The system prompt is replaced too, if there are `sections` and the summary is taken.
     pub async fn compact(
         self: &Arc<Self>,
         key: SessionKey,
-        instructions: String,
+        v1::CompactSessionRequest { instructions, sections, .. }: v1::CompactSessionRequest,
     ) -> Result<Option<v1::Compaction>, Error> {
         let occasion =
             Occasion::Manual { instructions: Some(instructions).filter(|text| !text.is_empty()) };
-        let (forker, log, request) = self
-            .between_turns(key.clone(), |_, session, forker, kept| {
+        let (forker, log, request, sections) = self
+            .between_turns(key.clone(), |this, mut session, forker, kept| {
+                // Only to refuse bad sections before the model is asked.
+                prefix::reopen(&this.store, &mut session, &sections, Day::today())?;
                 let request = forker.compactor().summary_request(&kept.tracked.view, occasion);
-                Ok((forker, session.head.log, request))
+                Ok((forker, session.head.log, request, sections))
             })
             .await?;
         let Some(request) = request else { return Ok(None) };
         let attempt = forker.summarize(request, &Urgency::awaited()).await?.prepared;
-        self.between_turns(key, move |this, session, forker, kept| {
+        self.between_turns(key, move |this, mut session, forker, kept| {
             if session.head.log != log {
                 return Err(super::no_session(&session.key));
             }
             let entry = forker.compactor().conclude(&mut kept.tracked.view.clone(), attempt);
-            let entry = Entry { stage: Stage::Manual, ..entry };
-            this.decide(session, forker, &kept, &entry, Changes::default(), false).map(Some)
+            let (mut entry, mut changes) =
+                (Entry { stage: Stage::Manual, ..entry }, Changes::default());
+            if let Decision::Cut { notices, .. } = &mut entry.decision
+                && !sections.is_empty()
+            {
+                changes = prefix::reopen(&this.store, &mut session, &sections, Day::today())?;
+                notices
+                    .retain(|notice| !matches!(notice, Notice::Section { .. } | Notice::Date(_)));
+            }
+            this.decide(session, forker, &kept, &entry, changes, false).map(Some)
         })
         .await
     }

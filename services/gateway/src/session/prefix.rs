@@ -90,7 +90,7 @@ pub fn open(
     Ok((Told::new(today, shows_day(&declared)), opening, changes))
 }
 
-/// Fixes the prefix anew for a clear. With no `sections` the system prompt stays.
+/// Fixes the prefix anew for a clear or a summary. With no `sections` the system prompt stays.
 pub fn reopen(
     store: &Store,
     session: &mut Stored,

@@ -9,7 +9,7 @@ use std::{cmp::Reverse, ops::Range, sync::Arc};
 use hearth_proto::v1::{self, part::Kind, read_result_request::Result as Wanted};
 use prost::Message;
 
-use super::{Sessions, views::key};
+use super::{Sessions, history, views::key};
 use crate::{
     cache::Shelf,
     error::Error,
@@ -33,7 +33,7 @@ struct Reading {
     is_latest: bool,
 }
 
-/// One text of a turn's messages.
+/// One text of a turn's messages or attachments.
 struct Text<'a> {
     place: v1::PartRef,
     text: &'a mut String,
@@ -135,8 +135,10 @@ fn find(
 ) -> Result<Option<Reading>, Error> {
     let is_latest = matches!(wanted, Wanted::CallId(_));
     for index in turns.rev() {
-        let mut messages = store.turn(session, TurnIndex(index))?.request.messages;
-        let found = texts(index, &mut messages).into_iter().rfind(|it| is_at(wanted, &it.place));
+        let mut turn = history::describe(store.turn(session, TurnIndex(index))?);
+        let found = texts(index, &mut turn.messages, &mut turn.attachments)
+            .into_iter()
+            .rfind(|it| is_at(wanted, &it.place));
         if let Some(Text { place, text, is_error }) = found {
             return Ok(Some(Reading { place, text: std::mem::take(text), is_error, is_latest }));
         }
@@ -145,7 +147,9 @@ fn find(
 }
 
 fn is_at(wanted: &Wanted, place: &v1::PartRef) -> bool {
-    let indices = |part: &v1::PartRef| (part.turn_index, part.message_index, part.part_index);
+    let indices = |part: &v1::PartRef| {
+        (part.turn_index, part.message_index, part.part_index, part.attachment_index)
+    };
     match wanted {
         Wanted::CallId(call_id) => place.call_id == *call_id,
         Wanted::Part(part) => indices(part) == indices(place),
@@ -158,7 +162,7 @@ pub fn omit_longest(turn: &mut v1::Turn, index: u32, most_bytes: usize) {
     if bytes <= most_bytes {
         return;
     }
-    let mut texts = texts(index, &mut turn.messages);
+    let mut texts = texts(index, &mut turn.messages, &mut turn.attachments);
     texts.sort_by_key(|found| Reverse(found.text.len()));
     for Text { place, text, .. } in texts {
         let freed_bytes = text.len().saturating_sub(place.encoded_len() + 8);
@@ -171,11 +175,24 @@ pub fn omit_longest(turn: &mut v1::Turn, index: u32, most_bytes: usize) {
     }
 }
 
-fn texts(turn_index: u32, messages: &mut [v1::ChatMessage]) -> Vec<Text<'_>> {
+fn texts<'a>(
+    turn_index: u32,
+    messages: &'a mut [v1::ChatMessage],
+    attachments: &'a mut [v1::Attachment],
+) -> Vec<Text<'a>> {
     let mut texts = Vec::new();
+    for (index, v1::Attachment { text, .. }) in (0..).zip(attachments) {
+        let place = v1::PartRef { turn_index, attachment_index: Some(index), ..Default::default() };
+        texts.push(Text { place, text, is_error: false });
+    }
     for (message_index, message) in (0..).zip(messages) {
-        let place =
-            |part_index, call_id| v1::PartRef { turn_index, message_index, part_index, call_id };
+        let place = |part_index, call_id| v1::PartRef {
+            turn_index,
+            message_index,
+            part_index,
+            call_id,
+            attachment_index: None,
+        };
         let part_count = message.parts.len() as u32;
         for (index, part) in (0..).zip(&mut message.parts) {
             match &mut part.kind {

@@ -174,6 +174,7 @@ impl Tracked {
                 message_index: (part.message - self.turn_starts[position]) as u32,
                 part_index: part.part as u32,
                 call_id: results[result].result.call_id.clone(),
+                attachment_index: None,
             })
         };
         v1::Compaction {

@@ -141,7 +141,9 @@ impl Pipeline {
         blocking::run_if_large(bytes, move || {
             let _permits = (permit, its_turn);
             limits::check(&input)?;
-            let recall = Recall::new(&this.memory, &this.renderer, &tenant, input, false)?;
+            let window_tokens = this.known_window_tokens().unwrap_or(usize::MAX);
+            let recall =
+                Recall::new(&this.memory, &this.renderer, &tenant, input, None, window_tokens)?;
             let mut more = Vec::new();
             let added = this.renderer.prefill(&mut more, &prefill);
             added.map_err(|error| Error::Invalid(error.to_string()))?;

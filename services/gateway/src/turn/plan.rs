@@ -64,8 +64,8 @@ impl Plan {
         oversize::excess_tokens(renderer, &input, window_tokens).map_or(Ok(()), fit)?;
 
         let facts = Facts::new(&tenant, &caching, input.messages());
-        let is_stored = caching.owned_session().is_some();
-        let recall = Recall::new(memory, renderer, &tenant, input, is_stored)?;
+        let session = caching.session.as_ref();
+        let recall = Recall::new(memory, renderer, &tenant, input, session, window_tokens)?;
         let mut tokens = recall.tokens();
         if let Some(text) = &options.prefill {
             renderer.prefill(&mut tokens.added, text).map_err(invalid)?;

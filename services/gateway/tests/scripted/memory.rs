@@ -111,6 +111,48 @@ async fn a_conversation_that_only_opens_alike_is_not_shown_anothers_tools() {
     assert_eq!(spelling(&turn(&mut rig, &["q", "other", "r"]).await), "q;other;r;");
 }
 
+/// A history of `rounds` and a new question, with one tool.
+fn with_tool(rounds: usize, name: &str, description: &str) -> Value {
+    let roles = ["user", "assistant"].into_iter().zip(["q", "ab"]).cycle().take(2 * rounds + 1);
+    let messages: Value =
+        roles.map(|(role, text)| json!({ "role": role, "content": text })).collect();
+    let function = json!({ "name": name, "description": description });
+    json!({ "messages": messages, "tools": [{ "type": "function", "function": function }] })
+}
+
+#[tokio::test]
+async fn two_conversations_with_one_history_keep_their_own_tools() {
+    let mut rig = Rig::start_on(TempDir::new().unwrap(), 10_000).await;
+    for rounds in 0..3 {
+        for [own, other] in [["red_tool", "blue_tool"], ["blue_tool", "red_tool"]] {
+            let prompt =
+                spelling(&job(&mut rig, &with_tool(rounds, own, "")).await.prompt.unwrap());
+            assert!(!prompt.contains(other) && prompt.matches('@').count() == rounds, "{prompt}");
+        }
+    }
+    for (name, is_inherited) in [("one", true), ("other", false)] {
+        let named = |name, mut body: Value| {
+            body["prompt_cache_key"] = json!(name);
+            body
+        };
+        job(&mut rig, &named("one", with_tool(0, "first_tool", ""))).await;
+        let next = job(&mut rig, &named(name, with_tool(1, "second_tool", ""))).await;
+        assert_eq!(spelling(&next.prompt.unwrap()).contains("first_tool"), is_inherited);
+    }
+}
+
+#[tokio::test]
+async fn tools_that_change_on_every_turn_never_fill_the_window() {
+    let mut rig = Rig::start_on(TempDir::new().unwrap(), 5000).await;
+    let mut lengths = Vec::new();
+    for rounds in 0..8 {
+        let body = with_tool(rounds, &format!("f{rounds}"), &"x".repeat(1000));
+        let prompt = job(&mut rig, &body).await.prompt.unwrap();
+        lengths.push(spelling(&prompt).len());
+    }
+    assert!(lengths[1] > lengths[0] + 1000 && !lengths.is_sorted(), "{lengths:?}");
+}
+
 #[tokio::test]
 async fn parallel_results_are_paired_with_their_calls_by_id() {
     let mut rig = Rig::start_on(TempDir::new().unwrap(), 10_000).await;

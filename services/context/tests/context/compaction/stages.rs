@@ -77,16 +77,15 @@ fn warm_clearing_moves_in_steps_and_spares_failures() {
 #[test]
 fn the_reactive_stage_takes_only_the_excess() {
     let policy = Policy { reactive: true, ..Policy::off() };
-    let session = Session::with_rounds(policy, 10, 500);
-    let (mut view, tokens) = (session.view.clone(), session.prompt().len());
-    session.compactor().shrink(&mut view, tokens - 500).unwrap();
-    let cleared = view.results().iter().filter(|shown| shown.state == Cleared).count();
+    let mut session = Session::with_rounds(policy, 10, 500);
+    let hard_tokens = session.compactor().limits.hard_tokens;
+    session.send(user(&lines(hard_tokens + 500 - session.prompt().len())));
+    let cleared = session.view.results().iter().filter(|shown| shown.state == Cleared).count();
     assert_eq!(cleared, 2);
 
     let mut session = Session::with_rounds(session.policy, 0, 0);
     session.push(calls(&[("read", json!({}))]));
     session.send(results(&[&lines(40_000)]));
-    let hard_tokens = session.compactor().limits.hard_tokens;
     assert!((hard_tokens - 100..=hard_tokens).contains(&session.prompt().len()));
 }
 
@@ -100,6 +99,29 @@ fn a_message_that_cannot_fit_is_refused_and_one_that_just_fits_is_not() {
     let request = lines(WINDOW_TOKENS - 1000);
     session.send(user(&request));
     assert!(session.shown().contains(&request) && session.prompt().len() < WINDOW_TOKENS);
+}
+
+#[test]
+fn a_message_that_nearly_fills_the_window_leaves_the_first_request_in_the_recap() {
+    let start = || {
+        let mut session = Session::with_rounds(Policy::default(), 2, 1000);
+        for index in 0..8 {
+            session.push(user(&format!("Wish {index}. {}", lines(100))));
+            session.push(Message::new(Role::Assistant, "Done."));
+        }
+        session.compact().unwrap();
+        session
+    };
+    let (free_tokens, mut kept_wishes) = (WINDOW_TOKENS - start().prompt().len(), Vec::new());
+    for bytes in (free_tokens - 1500..free_tokens + 500).step_by(250) {
+        let mut session = start();
+        session.send(user(&lines(bytes)));
+        assert!(
+            session.prompt().len() < WINDOW_TOKENS && session.shown().contains("Fix the build.")
+        );
+        kept_wishes.push(session.shown().matches("Wish").count());
+    }
+    assert!(kept_wishes[0] == 8 && kept_wishes[7] < 8, "{kept_wishes:?}");
 }
 
 #[test]

@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
-use hearth_context::{Conversation, Day, Digest, Message, RenderError, Role, topology::ToolSet};
+use hearth_context::{
+    Conversation, Day, Digest, Message, RenderError, Role, Tool, topology::ToolSet,
+};
 
 use super::{Built, Found, Recall, Search, describe};
 use crate::{
@@ -17,12 +19,23 @@ use crate::{
     },
 };
 
+/// A history's prompt under one setup.
+struct Started {
+    setup: Arc<Setup>,
+    first_tools: Arc<[Tool]>,
+    built: Built,
+    /// It builds on no earlier prompt.
+    is_new: bool,
+}
+
 impl Search<'_> {
-    /// Recalls a whole history that a client has sent again.
+    /// Recalls a whole history that a client has sent again. `hint` is its session header.
     pub(super) fn by_content(
         &self,
         tenant: &TenantName,
         mut given: Conversation,
+        hint: Option<&str>,
+        window_tokens: usize,
     ) -> Result<Recall, RenderError> {
         let newest = given.messages.len().checked_sub(1).ok_or(RenderError::Empty)?;
         let digests: Vec<_> = given.messages.iter().map(Message::digest).collect();
@@ -30,7 +43,7 @@ impl Search<'_> {
         let replies: Vec<_> =
             (1..=newest).filter(|&index| given.messages[index].role == Role::Assistant).collect();
         let tool_set = &ToolSet::new(&given.tools);
-        let link = self.splice(&mut given.messages, &keys, &replies, tool_set);
+        let link = self.splice(&mut given.messages, &keys, &replies, tool_set, hint);
 
         let tools_key = self.tools_key(&given.tools, tool_set);
         let tools = self.memory.share_tools(tools_key, std::mem::take(&mut given.tools));
@@ -41,27 +54,27 @@ impl Search<'_> {
             let first_tools = self.memory.tools.get(setup.first_tools)?;
             setup.serves(&offer).then(|| (Arc::clone(setup), first_tools))
         });
-        let (before, first_tools) =
-            inherited.unwrap_or_else(|| (Arc::new(Setup::new(&offer)), Arc::clone(&tools)));
-        let setup = before.follow(&offer, newest);
-        setup.announce(&mut given.messages);
-        given.latches = setup.latches;
-
-        let known = match self.memory.prompts.get(setup.prompt_key(keys[newest])) {
-            Some(same) => Some((same, None)),
-            None => {
-                self.extend_known(&given.messages, &replies, |at| before.prompt_key(keys[at]))?
-            }
+        let mut start = |(before, first_tools): (Arc<Setup>, Arc<[Tool]>)| {
+            let setup = before.follow(&offer, newest);
+            setup.announce(&mut given.messages);
+            given.latches = setup.latches;
+            let key_at = |at: usize| match at == newest {
+                true => setup.prompt_key(keys[at]),
+                false => before.prompt_key(keys[at]),
+            };
+            let (built, is_new) = self.build(&mut given, &first_tools, &replies, key_at)?;
+            setup.withdraw(&mut given.messages);
+            Ok::<_, RenderError>(Started { setup, first_tools, built, is_new })
         };
-        let is_new = known.is_none();
-        let built = match known {
-            Some(built) => built,
-            None => {
-                given.tools = first_tools.to_vec();
-                let last_reply = replies.last().map(|&at| (at, before.prompt_key(keys[at - 1])));
-                self.render_in_two(&mut given, last_reply)?
-            }
+        // Tools that were announced and then removed must not fill the window.
+        let fits = |Started { setup, built: (rendered, _), .. }: &Started| {
+            !setup.has_notices() || rendered.prompt.tokens.len() < window_tokens
         };
+        let Started { setup, first_tools, built, is_new } =
+            match inherited.map(&mut start).transpose()?.filter(fits) {
+                Some(started) => started,
+                None => start((Arc::new(Setup::new(&offer)), Arc::clone(&tools)))?,
+            };
         let found = Found {
             history_key: keys[newest],
             setup,
@@ -75,6 +88,25 @@ impl Search<'_> {
             first_tools: Some(first_tools),
             ..describe(tenant, &given, built, is_new)
         })
+    }
+
+    /// Also returns whether it had to render all. `key_at` names the prompt that ends with a message.
+    fn build(
+        &self,
+        given: &mut Conversation,
+        first_tools: &[Tool],
+        replies: &[usize],
+        key_at: impl Fn(usize) -> Key,
+    ) -> Result<(Built, bool), RenderError> {
+        if let Some(same) = self.memory.prompts.get(key_at(given.messages.len() - 1)) {
+            return Ok(((same, None), false));
+        }
+        if let Some(built) = self.extend_known(&given.messages, replies, &key_at)? {
+            return Ok((built, false));
+        }
+        given.tools = first_tools.to_vec();
+        let last_reply = replies.last().map(|&at| (at, key_at(at - 1)));
+        Ok((self.render_in_two(given, last_reply)?, true))
     }
 
     /// The key of the history up to each message.
@@ -101,14 +133,22 @@ impl Search<'_> {
         keys: &[Key],
         replies: &[usize],
         offered: &ToolSet,
+        hint: Option<&str>,
     ) -> Option<(usize, Link)> {
+        // With other tools, a history that opens alike may be another conversation, which must not be
+        // shown this one's. It is taken for one if it has another name, or has changed the reply.
+        let has_same_tools = |link: &Link| link.setup.offers(offered);
+        let has_other_name = |link: &Link| {
+            hint.is_some_and(|hint| {
+                self.memory.turn(self.root, link.id).is_some_and(|turn| *turn.session != *hint)
+            })
+        };
         let mut last = None;
         for &index in replies {
-            let links = &self.memory.links;
-            // The client may have changed the reply. With other tools too, it is more likely another
-            // conversation that opens alike, and must not be shown this one's tools.
-            let edited = || links.get(keys[index - 1]).filter(|link| link.setup.offers(offered));
-            if let Some(mut link) = links.get(keys[index]).or_else(edited) {
+            let echoed = self.memory.link(keys[index], offered);
+            let echoed = echoed.filter(|link| has_same_tools(link) || !has_other_name(link));
+            let edited = || self.memory.link(keys[index - 1], offered).filter(has_same_tools);
+            if let Some(mut link) = echoed.or_else(edited) {
                 messages[index].generated = link.generated.take();
                 last = Some((index, link));
             }

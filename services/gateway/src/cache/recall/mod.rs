@@ -11,7 +11,9 @@ use hearth_context::{
     topology::{ToolSet, order_results},
 };
 
-use super::{BlockIds, Memory, ResponseId, Tokens, memory::Rendered, setup::Setup, shelf::Key};
+use super::{
+    BlockIds, Memory, ResponseId, SessionName, Tokens, memory::Rendered, setup::Setup, shelf::Key,
+};
 use crate::{auth::TenantName, error::Error, routing::Affinity, store::to_json, turn::Input};
 
 /// A prompt, and what the memory had to do with it.
@@ -67,16 +69,19 @@ impl Recall {
         renderer: &Renderer,
         tenant: &TenantName,
         mut input: Input,
-        is_stored: bool,
+        session: Option<&SessionName>,
+        window_tokens: usize,
     ) -> Result<Self, Error> {
         let search = Search { memory, renderer, root: Key::root(tenant) };
         if let Input::Whole(conversation) = &mut input {
             order_results(&mut conversation.messages);
         }
-        let recall = match input {
-            Input::Continued { earlier, .. } => Ok(*earlier.0),
-            Input::Whole(conversation) if is_stored => search.stored(tenant, conversation),
-            Input::Whole(conversation) => search.by_content(tenant, conversation),
+        let recall = match (input, session) {
+            (Input::Continued { earlier, .. }, _) => Ok(*earlier.0),
+            (Input::Whole(given), Some(SessionName::Owned(_))) => search.stored(tenant, given),
+            (Input::Whole(given), hint) => {
+                search.by_content(tenant, given, hint.map(SessionName::as_str), window_tokens)
+            }
         };
         recall.map_err(|error| Error::Invalid(error.to_string()))
     }

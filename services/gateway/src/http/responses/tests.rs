@@ -1,7 +1,7 @@
 //! Requests as Codex writes them, and the items that steps become.
 
 use axum::{body::to_bytes, http::HeaderMap};
-use futures::stream;
+use futures::{StreamExt, stream};
 use hearth_context::{Conversation, Message, Part, Place, Role, ToolCall};
 use hearth_proto::v1::{self, MissCause};
 
@@ -9,7 +9,7 @@ use super::*;
 use crate::{
     auth::TenantName,
     error::Error,
-    turn::{Diagnosis, Outcome, ResponseId, Start, StopReason, ToolChoice, Ttl},
+    turn::{Diagnosis, KEEP_ALIVE, Outcome, ResponseId, Start, StopReason, ToolChoice, Ttl},
 };
 
 /// Parses a one-message request with `fields` added to it, or replacing its own.
@@ -207,6 +207,19 @@ async fn silence_is_filled_with_events_and_a_failure_finishes_no_item() {
     assert_eq!(each(&events, "type").join(" ").replace("response.", ""), names);
     let error = json!({ "code": "server_error", "message": "lost" });
     assert_eq!(events[6]["response"]["error"], error);
+}
+
+#[tokio::test(start_paused = true)]
+async fn steps_that_send_nothing_do_not_hold_back_a_keep_alive() {
+    let request = parse(json!({})).unwrap();
+    let mut writer = Writer::new(ResponseId::random(), "m".into(), request.origins, request.echo);
+    let steps = stream::iter(0..10).then(async |_| {
+        tokio::time::sleep(KEEP_ALIVE / 2).await;
+        Ok(text(""))
+    });
+    let body = sse::respond(steps, move |step, frames| writer.write(step, Some(frames)));
+    let body = to_bytes(body.into_body(), usize::MAX).await.unwrap();
+    assert_eq!(str::from_utf8(&body).unwrap().matches("event: response.in_progress").count(), 4);
 }
 
 #[tokio::test]

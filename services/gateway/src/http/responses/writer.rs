@@ -7,6 +7,7 @@ use std::{mem, sync::Arc};
 
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{
     compaction,
@@ -21,7 +22,7 @@ use crate::{
         openai::{self, caching, logprobs::Logprobs, tools::Origins},
         sse::Frames,
     },
-    turn::{Outcome, ResponseId, Step, StopReason},
+    turn::{KEEP_ALIVE, Outcome, ResponseId, Step, StopReason},
 };
 
 pub struct Writer {
@@ -33,6 +34,7 @@ pub struct Writer {
     open: Option<Item>,
     /// The log-probabilities of tokens whose text is still held back.
     early_logprobs: Logprobs,
+    last_sent: Instant,
     sent_events: u64,
     pub report: Report,
 }
@@ -90,6 +92,7 @@ impl Writer {
             progress,
             open: None,
             early_logprobs,
+            last_sent: Instant::now(),
             sent_events: 0,
             report,
         }
@@ -138,7 +141,14 @@ impl Writer {
             Ok(Step::Ended(outcome)) => self.end(&outcome, events),
             Err(error) => self.fail(&error, events),
         }
-        self.sent_events = events.next_number;
+        // Some steps send nothing, such as those of a custom tool's input.
+        let now = Instant::now();
+        if events.next_number == self.sent_events && now - self.last_sent >= KEEP_ALIVE {
+            self.announce("response.in_progress", events);
+        }
+        if mem::replace(&mut self.sent_events, events.next_number) != events.next_number {
+            self.last_sent = now;
+        }
     }
 
     /// A compaction is the first item, and comes whole.

@@ -124,6 +124,10 @@ async fn run_with(
 
 pub async fn compact(rig: &mut Rig, session_id: &str) -> Option<v1::Compaction> {
     let request = v1::CompactSessionRequest { session_id: session_id.into(), ..Default::default() };
+    compact_as(rig, request).await
+}
+
+async fn compact_as(rig: &mut Rig, request: v1::CompactSessionRequest) -> Option<v1::Compaction> {
     let mut client = rig.client.clone();
     let mut response = Box::pin(client.compact_session(request));
     loop {

@@ -42,6 +42,44 @@ async fn a_clear_empties_the_view_may_replace_the_system_prompt_and_keeps_the_hi
 }
 
 #[tokio::test]
+async fn a_summary_may_replace_the_system_prompt() {
+    let mut rig = start(without_prewarming()).await;
+    let call_id = run(&mut rig, turn("1", "q"), CALL).await.call_id().unwrap();
+    run(&mut rig, result("2", call_id, "old ".repeat(1000)), "done").await;
+    let section =
+        v1::Section { name: "new".into(), text: "LATER RULES".into(), ..Default::default() };
+    let request = v1::CompactSessionRequest {
+        session_id: "s".into(),
+        sections: vec![section],
+        ..Default::default()
+    };
+    compact_as(&mut rig, request).await.unwrap();
+    let seen = run(&mut after_a_crash(&rig).await, turn("3", "q"), "ok").await;
+    let has = |text| seen.prompt.contains(text);
+    assert!(has("LATER RULES") && has("NOTES") && !has("FIRST"), "{}", seen.prompt);
+    assert_eq!(seen.stages(), ["manual"]);
+}
+
+#[tokio::test]
+async fn attachments_and_restored_files_are_read_back_whatever_their_size() {
+    let mut rig = start(without_prewarming()).await;
+    let note = v1::Attachment { name: "note".into(), text: "NOTE".into() };
+    let file = v1::Attachment { name: "a.c".into(), text: "fresh\n".repeat(800_000) };
+    let (attachments, restored_files) = (vec![note.clone()], vec![file.clone()]);
+    run(&mut rig, v1::SendTurnRequest { attachments, restored_files, ..turn("1", "q") }, "ok")
+        .await;
+    clear(&mut rig, "s", Vec::new()).await;
+
+    let request = v1::GetSessionRequest { session_id: "s".into(), ..Default::default() };
+    let mut turn = rig.client.get_session(request).await.unwrap().into_inner().turns.remove(0);
+    assert_eq!(turn.attachments, [note, v1::Attachment { text: String::new(), ..file.clone() }]);
+    let result = turn.omitted.pop().map(Wanted::Part);
+    let request = v1::ReadResultRequest { session_id: "s".into(), result, offset: 0 };
+    let piece = rig.client.read_result(request).await.unwrap().into_inner();
+    assert!(piece.total_bytes == file.text.len() as u64 && file.text.starts_with(&piece.text));
+}
+
+#[tokio::test]
 async fn a_result_too_large_for_any_page_is_previewed_and_read_back_whole() {
     let mut rig = start(without_prewarming()).await;
     let call_id = run(&mut rig, turn("1", "q"), CALL).await.call_id().unwrap();
