@@ -17,6 +17,8 @@ from .control_plane import ControlPlane
 from .programs import MODEL, Json, run, wait_for
 
 BRIDGE = "pods"
+# As deploy/images/Dockerfile sets it.
+IMAGE_DATA_DIR = "/var/lib/hearth"
 HUB = Path(os.environ["HF_HUB_CACHE"])
 
 
@@ -89,7 +91,7 @@ class Sandbox:
             "metadata.name": self.metadata["name"],
             "metadata.namespace": self.namespace,
         }
-        variables = {"PATH": "/usr/local/bin:/usr/bin"}
+        variables = {"PATH": "/usr/local/bin:/usr/bin", "HEARTH_DATA_DIR": IMAGE_DATA_DIR}
         for variable in container.get("env", []):
             source = variable.get("valueFrom", {})
             if field := source.get("fieldRef"):

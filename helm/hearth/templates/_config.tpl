@@ -82,7 +82,6 @@ role = {{ toJson .role }}
 transfer_listen = "{{ include "hearth.anyAddress" .root }}:7001"
 dram = {{ quote $pool.dram }}
 nvme = {{ quote $pool.nvme.size }}
-data_dir = "/var/lib/hearth/nvme-0"
 {{- $drives := list }}
 {{- range until (int (max $pool.nvme.claims 1)) }}
 {{- $drives = append $drives (printf "/var/lib/hearth/nvme-%d" .) }}

@@ -61,6 +61,9 @@ spec:
             - worker
             - --advertise=$(POD_IP)
           env:
+            # The image's own value would override the config's, and is on the read-only root.
+            - name: HEARTH_DATA_DIR
+              value: /var/lib/hearth/nvme-0
             {{- if $hasModel }}
             {{- include "hearth.modelEnv" $ | nindent 12 }}
             {{- end }}

@@ -1,4 +1,4 @@
-# A trial on any cluster, kind and minikube included: a small model, no GPU, and 4 GiB of memory.
+# A trial on any cluster, kind and minikube included: a small model, no GPU, and 5 GiB of memory.
 # Clients use plain HTTP, so reach it by port-forwarding.
 
 model:
@@ -10,7 +10,7 @@ gpu:
 gateway:
   replicas: 1
   cpu: 100m
-  memory: 512Mi
+  memory: 1Gi
   sessions:
     size: 1Gi
   tls:
