@@ -10,6 +10,7 @@ mod certificates;
 mod data_dir;
 mod engine;
 pub mod gateway;
+mod heap;
 mod joining;
 pub mod scheduler;
 mod secret;
@@ -46,6 +47,7 @@ pub async fn serve(
         return Ok(());
     };
     let mut running = started?;
+    heap::keep_trimmed()?;
     // Scripts wait for this line, and read the ports from it.
     output::print(&format!("Hearth is ready: {}\n", running.describe()))?;
 
