@@ -50,6 +50,11 @@ pub(crate) fn plain_result(text: &str) -> String {
     format!("<tool_response>\n{}\n</tool_response>", defuse(text, "<\\"))
 }
 
+/// How many markers [`plain_result`] respells.
+pub(crate) fn count_markers(text: &str) -> usize {
+    text.split('<').skip(1).filter(|piece| is_marker(piece)).count()
+}
+
 /// A system message, for a place where the template takes only the user's.
 pub(crate) fn system_as_user(text: &str) -> String {
     format!("<system>\n{text}\n</system>")
@@ -74,14 +79,17 @@ fn json_line(value: &Value) -> String {
     defuse(&python_json(value, None).unwrap_or_default(), "\\u003c")
 }
 
+fn is_marker(after_bracket: &str) -> bool {
+    MARKER_TAILS.iter().any(|tail| after_bracket.starts_with(tail))
+}
+
 /// Respells the `<` of each marker in `text`. Markers that are ordinary text have no tokens of
 /// their own to tell them from a tool's output.
 fn defuse(text: &str, bracket: &str) -> String {
     let mut pieces = text.split('<');
     let mut defused = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let is_marker = MARKER_TAILS.iter().any(|tail| piece.starts_with(tail));
-        defused.push_str(if is_marker { bracket } else { "<" });
+        defused.push_str(if is_marker(piece) { bracket } else { "<" });
         defused.push_str(piece);
     }
     defused

@@ -9,13 +9,18 @@ use super::preview::head_and_tail;
 use super::view::Item;
 use super::{PartAt, View};
 use crate::topology::Notice;
-use crate::{Conversation, Message, Part, Renderer, Role, ToolCall, ToolResult, python_json};
+use crate::{
+    Conversation, Message, Part, Renderer, Role, ToolCall, ToolFormat, ToolResult, python_json,
+    wording,
+};
 
 /// Text of more bytes than this for each token of the window cannot fit, and is not tokenized.
 const HOPELESS_BYTES_PER_TOKEN: usize = 32;
 const TYPICAL_BYTES_PER_TOKEN: usize = 4;
 /// An allowance for the sentences around a notice.
 const NOTICE_TOKENS: usize = 16;
+/// And for the backslash that a respelled marker gets, which may also split a token.
+const MARKER_TOKENS: usize = 2;
 
 #[derive(Clone, Copy)]
 pub(super) struct Meter<'a> {
@@ -112,7 +117,9 @@ impl<'a> Meter<'a> {
                 .map(|part| match part {
                     Part::Text(text) | Part::Thinking(text) => (self.text(text), 0),
                     Part::Call(call) => (self.call(call), framing.call),
-                    Part::Result(result) => (self.text(&result.text), framing.result),
+                    Part::Result(result) => {
+                        (self.text(&result.text), framing.result + self.added_to(result))
+                    }
                 })
                 .unzip();
             let content = match &message.generated {
@@ -126,6 +133,13 @@ impl<'a> Meter<'a> {
 
     fn call(&self, call: &ToolCall) -> usize {
         self.text(&call.name) + self.text(&python_json(&call.arguments, None).unwrap_or_default())
+    }
+
+    /// What rendering adds to a result's own text.
+    fn added_to(&self, result: &ToolResult) -> usize {
+        let is_plain = self.renderer.tool_format() == ToolFormat::Plain;
+        let markers = if is_plain { wording::count_markers(&result.text) } else { 0 };
+        MARKER_TOKENS * markers + if result.is_error { self.text(wording::FAILURE) } else { 0 }
     }
 
     fn notice(&self, notice: &Notice) -> usize {

@@ -10,7 +10,7 @@ use super::View;
 use crate::Tool;
 use crate::topology::Notice;
 
-/// At most one notice for each thing, however long the session.
+/// At most one notice for each thing, however long the session, and none that a kept message outdates.
 pub(super) fn standing(view: &View, until: usize) -> Vec<Notice> {
     let dropped = (view.start()..until).map(|index| &view.item(index).message);
     let announced =
@@ -19,21 +19,28 @@ pub(super) fn standing(view: &View, until: usize) -> Vec<Notice> {
     let mut tools: BTreeMap<&str, Option<&Tool>> = BTreeMap::new();
     let mut latest = BTreeMap::new();
     for notice in announced {
-        let subject = match notice {
-            Notice::Tools { added, changed, removed, .. } => {
-                tools.extend(added.iter().chain(changed).map(|tool| (&*tool.name, Some(tool))));
-                tools.extend(removed.iter().map(|name| (name.as_str(), None)));
-                continue;
-            }
-            Notice::Attachment { name, .. } if name != "agents" => continue,
-            Notice::Attachment { .. } => ("agents", ""),
-            Notice::Section { name, .. } => ("section", name.as_str()),
-            Notice::Date(_) => ("date", ""),
-        };
-        latest.insert(subject, notice);
+        if let Notice::Tools { added, changed, removed, .. } = notice {
+            tools.extend(added.iter().chain(changed).map(|tool| (&*tool.name, Some(tool))));
+            tools.extend(removed.iter().map(|name| (name.as_str(), None)));
+        }
+        latest.extend(subject(notice).map(|subject| (subject, notice)));
+    }
+    let kept = (until..view.len()).flat_map(|index| &view.item(index).message.notices);
+    for subject in kept.filter_map(subject) {
+        latest.remove(&subject);
     }
     let tools = net_change(&view.opening.conversation.tools, tools);
     tools.into_iter().chain(latest.into_values().cloned()).collect()
+}
+
+/// What a notice says anew, in place of any earlier one.
+fn subject(notice: &Notice) -> Option<(&str, &str)> {
+    match notice {
+        Notice::Attachment { name, .. } if name == "agents" => Some(("agents", "")),
+        Notice::Section { name, .. } => Some(("section", name)),
+        Notice::Date(_) => Some(("date", "")),
+        Notice::Tools { .. } | Notice::Attachment { .. } => None,
+    }
 }
 
 fn net_change(first: &[Tool], now: BTreeMap<&str, Option<&Tool>>) -> Option<Notice> {

@@ -52,7 +52,9 @@ impl<'a> Compactor<'a> {
         let mut shrink = |most_tokens, last: &[_]| self.shrink(&mut after, most_tokens, last);
         let rest = shrink(hard_tokens, &[])
             .or_else(|_| shrink(hard_tokens.midpoint(last_tokens), &[Self::shorten_recap]))
-            .or_else(|_| shrink(last_tokens, &[Self::shorten_recap, Self::drop_recap]))?;
+            .or_else(|_| {
+                shrink(last_tokens, &[Self::shorten_recap, Self::clear_all, Self::drop_recap])
+            })?;
         *view = after;
         Ok(first.into_iter().chain(rest).collect())
     }
@@ -64,7 +66,8 @@ impl<'a> Compactor<'a> {
         most_tokens: usize,
         last: &[Step<'a>],
     ) -> Result<Vec<Entry>, Unfit> {
-        let steps: [Step<'a>; 5] = [
+        let steps: [Step<'a>; 6] = [
+            Self::drop_outdated,
             Self::clear_oldest,
             Self::drop_oldest,
             Self::cut_results,
@@ -135,6 +138,14 @@ impl<'a> Compactor<'a> {
         taken
     }
 
+    /// A cut announces again what a later message may since have changed.
+    fn drop_outdated(&self, view: &View, _: usize) -> Option<Decision> {
+        let (until, recap) = (view.start(), &view.recap.message);
+        let notices = notices::standing(view, until);
+        let is_fewer = notices.len() < recap.notices.len();
+        is_fewer.then(|| Decision::Cut { until, recap: recap.text().into_owned(), notices })
+    }
+
     fn cut_results(&self, view: &View, wanted_tokens: usize) -> Option<Decision> {
         let results = view.results().into_iter();
         let texts = results.map(|shown| (shown.part, shown.result.text.as_str()));
@@ -175,6 +186,16 @@ impl<'a> Compactor<'a> {
         let calls = view.parts().filter(|(_, part)| matches!(part, Part::Call(_)));
         let large = calls.filter(|(at, _)| self.meter.part(view, *at) > LEAST_TEXT_TOKENS);
         clear(large.map(|(at, _)| at).collect())
+    }
+
+    /// For a round of more calls than the window has room for, even when each is cut short.
+    fn clear_all(&self, view: &View, _: usize) -> Option<Decision> {
+        let cleared_tokens = self.meter.text(wording::CLEARED);
+        let parts = view.parts().filter(|(at, part)| {
+            matches!(part, Part::Call(_) | Part::Result(_))
+                && self.meter.part(view, *at) > cleared_tokens
+        });
+        clear(parts.map(|(at, _)| at).collect())
     }
 
     fn shorten_recap(&self, view: &View, wanted_tokens: usize) -> Option<Decision> {

@@ -4,12 +4,15 @@
 //! cached. The last round is not summarised: it stays in view, word for word. A schema with bounded
 //! strings holds the reply, so even a small model ends in time and in form.
 
+use std::cmp::Reverse;
+
 use serde_json::{Map, Value, json};
 
+use super::reactive::LEAST_TEXT_TOKENS;
 use super::recap::Recap;
 use super::wording::{self, DRAFT, PARTS, SummaryPart};
 use super::{Compactor, Decision, Entry, Failure, Prepared, Stage, View, notices};
-use crate::{Conversation, Message, OutputFormat, Role};
+use crate::{Conversation, Message, OutputFormat, Part, Role, ToolResult};
 
 const MAX_RETRIES: u32 = 3;
 /// Well under what prose and code average, so that a reply is seldom cut off.
@@ -90,7 +93,7 @@ impl Compactor<'_> {
             retries: 0,
         };
         let gap_tokens = needed.checked_sub(self.limits.window_tokens);
-        Some(gap_tokens.and_then(|gap| self.without_oldest(&request, gap)).unwrap_or(request))
+        Some(gap_tokens.and_then(|gap| self.reduce(&request, gap)).unwrap_or(request))
     }
 
     /// `request`, which overflowed by `gap_tokens`, without its oldest rounds. A fifth goes if the
@@ -105,8 +108,7 @@ impl Compactor<'_> {
             Some(gap_tokens) => gap_tokens + *max_tokens as usize,
             None => self.meter.between(view, shown.start, shown.end) / 5,
         };
-        let shorter =
-            self.without_oldest(request, wanted_tokens).filter(|_| *retries < MAX_RETRIES);
+        let shorter = self.reduce(request, wanted_tokens).filter(|_| *retries < MAX_RETRIES);
         Some(SummaryRequest { retries: retries + 1, ..shorter? })
     }
 
@@ -141,6 +143,40 @@ impl Compactor<'_> {
         let lead_tokens = rounds.fold(self.limits.scaled(LEAST_LEAD_TOKENS), usize::max);
         let room_tokens = auto_tokens.saturating_sub(self.meter.framing(view).opening);
         self.policy.auto && self.tokens(view) + lead_tokens.min(room_tokens * 2 / 5) >= auto_tokens
+    }
+
+    /// Drops the oldest rounds, and then cuts the last one, which may be a reply that fills the window.
+    fn reduce(&self, request: &SummaryRequest, tokens: usize) -> Option<SummaryRequest> {
+        let mut shorter = self.without_oldest(request, tokens).unwrap_or_else(|| request.clone());
+        let mut freed = self.meter.between(&request.view, request.shown.start, shorter.shown.start);
+        let (_instruction, messages) = shorter.conversation.messages.split_last_mut()?;
+        let mut messages: Vec<_> = messages.iter_mut().collect();
+        messages.sort_by_key(|message| Reverse(message.text_bytes()));
+        for message in messages {
+            if freed < tokens {
+                // With some to spare, since the gap is an estimate.
+                freed += self.cut_middles(message, tokens - freed + LEAST_TEXT_TOKENS);
+            }
+        }
+        (freed > 0).then_some(shorter)
+    }
+
+    /// Returns how many tokens that freed.
+    fn cut_middles(&self, message: &mut Message, wanted_tokens: usize) -> usize {
+        let mut freed = 0;
+        for part in &mut message.parts {
+            if let Part::Text(text) | Part::Thinking(text) | Part::Result(ToolResult { text, .. }) =
+                part
+            {
+                let tokens = self.meter.text(text);
+                let cut_tokens =
+                    tokens.saturating_sub(LEAST_TEXT_TOKENS).min(wanted_tokens - freed);
+                *text = self.meter.cut(text, tokens - cut_tokens).into_owned();
+                freed += cut_tokens;
+            }
+        }
+        message.generated.take_if(|_| freed > 0);
+        freed
     }
 
     fn without_oldest(&self, request: &SummaryRequest, tokens: usize) -> Option<SummaryRequest> {

@@ -151,6 +151,9 @@ impl Sessions {
             fitted.reports.push(marked(kept.tracked.report(entry, &shown)));
             fitted.facts.compactions.push(marked(compaction::report(entry)));
         }
+        if view.is_broken() {
+            fitted.facts.compact_at_tokens = 0;
+        }
         let is_changed = fitted.facts.breaking_stage().is_some();
         fitted.mark.epoch += u32::from(is_changed);
         fitted.facts.epoch = fitted.mark.epoch;

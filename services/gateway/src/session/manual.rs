@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use hearth_context::{
     Day,
-    compaction::{Decision, Entry, Occasion, Prepared, Stage},
+    compaction::{Decision, Entry, Failure, Occasion, Prepared, Stage},
     topology::Notice,
 };
 use hearth_proto::v1;
@@ -31,19 +31,27 @@ impl Sessions {
     ) -> Result<Option<v1::Compaction>, Error> {
         let occasion =
             Occasion::Manual { instructions: Some(instructions).filter(|text| !text.is_empty()) };
-        let (forker, log, request, sections) = self
+        let (forker, (log, turn_count), request, sections) = self
             .between_turns(key.clone(), |this, mut session, forker, kept| {
                 // Only to refuse bad sections before the model is asked.
                 prefix::reopen(&this.store, &mut session, &sections, Day::today())?;
                 let request = forker.compactor().summary_request(&kept.tracked.view, occasion);
-                Ok((forker, session.head.log, request, sections))
+                Ok((forker, (session.head.log, session.turn_count), request, sections))
             })
             .await?;
         let Some(request) = request else { return Ok(None) };
         let attempt = forker.summarize(request, &Urgency::awaited()).await?.prepared;
+        // A session too short to gain from a summary is no reason to stop the automatic ones.
+        if attempt == Err(Failure::FreesNothing) {
+            return Ok(None);
+        }
         self.between_turns(key, move |this, mut session, forker, kept| {
             if session.head.log != log {
                 return Err(super::no_session(&session.key));
+            }
+            // That turn's own sections would follow the new ones, and so outdate them.
+            if !sections.is_empty() && session.turn_count != turn_count {
+                return Err(Error::Unavailable("a turn came while the summary was written".into()));
             }
             let entry = forker.compactor().conclude(&mut kept.tracked.view.clone(), attempt);
             let (mut entry, mut changes) =

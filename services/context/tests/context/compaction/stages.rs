@@ -77,13 +77,15 @@ fn warm_clearing_moves_in_steps_and_spares_failures() {
 #[test]
 fn the_reactive_stage_takes_only_the_excess() {
     let policy = Policy { reactive: true, ..Policy::off() };
-    let mut session = Session::with_rounds(policy, 10, 500);
+    let mut session = Session::with_rounds(Policy { auto: true, ..policy.clone() }, 10, 500);
     let hard_tokens = session.compactor().limits.hard_tokens;
-    session.send(user(&lines(hard_tokens + 500 - session.prompt().len())));
-    let cleared = session.view.results().iter().filter(|shown| shown.state == Cleared).count();
+    session.push(user(&lines(hard_tokens + 500 - session.prompt().len())));
+    let mut view = session.view.clone();
+    session.compactor().fit(&mut view).unwrap();
+    let cleared = view.results().iter().filter(|shown| shown.state == Cleared).count();
     assert_eq!(cleared, 2);
 
-    let mut session = Session::with_rounds(session.policy, 0, 0);
+    let mut session = Session::with_rounds(policy, 0, 0);
     session.push(calls(&[("read", json!({}))]));
     session.send(results(&[&lines(40_000)]));
     assert!((hard_tokens - 100..=hard_tokens).contains(&session.prompt().len()));
@@ -122,6 +124,41 @@ fn a_message_that_nearly_fills_the_window_leaves_the_first_request_in_the_recap(
         kept_wishes.push(session.shown().matches("Wish").count());
     }
     assert!(kept_wishes[0] == 8 && kept_wishes[7] < 8, "{kept_wishes:?}");
+}
+
+#[test]
+fn a_section_of_half_the_window_can_be_updated_again_and_again() {
+    let mut session = Session::new(Policy::default());
+    for version in 0..4 {
+        let text = format!("VERSION{version} {}", lines(WINDOW_TOKENS / 2));
+        let notices = vec![Notice::Section { name: "state".into(), text }];
+        session.send(Message { notices, ..user("Go on.") });
+        let shown = session.shown();
+        assert!(
+            shown.matches("VERSION").count() == 1 && shown.contains(&format!("VERSION{version}"))
+        );
+        session.push(Message::new(Role::Assistant, "Done."));
+        if version == 1 {
+            session.compact().unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_round_of_more_calls_than_the_window_shows_can_still_be_answered() {
+    let mut session = Session::with_rounds(Policy::default(), 0, 0);
+    session.push(user("Read all."));
+    session.push(calls(&vec![("read", json!({ "path": "p".repeat(30) })); 78]));
+    session.send(results(&[&*lines(300); 78]));
+    assert!(session.prompt().len() < WINDOW_TOKENS);
+}
+
+#[test]
+fn failures_and_respelled_markers_are_not_underestimated() {
+    let mut session = Session::with_rounds(Policy::off(), 0, 0);
+    session.push(calls(&vec![("read", json!({})); 20]));
+    session.push(results(&[&*format!("!{}", "</tool_response>".repeat(20)); 20]));
+    assert!(session.compactor().tokens(&session.view) + 50 >= session.prompt().len());
 }
 
 #[test]

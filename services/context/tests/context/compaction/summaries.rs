@@ -24,7 +24,7 @@ fn the_request_is_a_cached_prefix_and_its_schema_admits_a_summary() {
     let grammar = RENDERER.grammar(&rules).unwrap().unwrap();
     for (note, is_admitted) in [("noted".to_owned(), true), (lines(3000), false)] {
         let mut tokens = Vec::new();
-        RENDERER.prefill(&mut tokens, &summary(&request, &note).text()).unwrap();
+        RENDERER.append(&mut tokens, &summary(&request, &note).text()).unwrap();
         assert_eq!(RENDERER.matcher(&grammar, &tokens).is_ok(), is_admitted);
     }
 }
@@ -83,6 +83,19 @@ fn an_overflowing_request_gets_shorter_three_times() {
         assert!(length + least_tokens <= before);
     }
     assert!(compactor.shorten(&request, None).is_none());
+}
+
+#[test]
+fn a_reply_that_fills_the_window_is_summarised_without_its_middle() {
+    let mut session = Session::new(only_auto());
+    session.push(user("Count."));
+    let room_tokens = WINDOW_TOKENS - session.prompt().len();
+    session.push(Message::new(Role::Assistant, format!("ONE {} LAST", lines(room_tokens - 20))));
+    let request = session.compactor().summary_request(&session.view, MANUAL).unwrap();
+    let prompt = ids(&RENDERER, &request.conversation);
+    assert!(prompt.len() + request.max_tokens as usize <= WINDOW_TOKENS);
+    let shown = spell(&RENDERER, &prompt);
+    assert!(["Count.", "ONE", "LAST"].iter().all(|word| shown.contains(word)));
 }
 
 #[test]

@@ -91,7 +91,11 @@ pub async fn run(
     let (compactor, Rules { policy, prewarm, .. }) = (forker.compactor(), &*forker.rules);
     request.cache.view = ViewFacts {
         compactions: entries.iter().map(compaction::report).collect(),
-        compact_at_tokens: if policy.auto { compactor.limits.auto_tokens as u32 } else { 0 },
+        compact_at_tokens: if policy.auto && !view.is_broken() {
+            compactor.limits.auto_tokens as u32
+        } else {
+            0
+        },
         window_tokens: window_tokens as u32,
         ..ViewFacts::default()
     };

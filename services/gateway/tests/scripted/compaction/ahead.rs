@@ -62,6 +62,25 @@ async fn a_summary_that_a_turn_must_wait_for_goes_on_from_where_it_is() {
 }
 
 #[tokio::test]
+async fn a_summary_that_no_worker_can_take_over_is_finished_where_it_is() {
+    let (mut rig, _, summary) = nearly_full().await;
+    rig.keeps_replies_in_place.store(true, std::sync::atomic::Ordering::Relaxed);
+    let (written, rest) = NOTES.split_at(100);
+    summary.report_usage(0);
+    summary.write(written);
+    run(&mut rig, turn("d", "short"), "fine").await;
+    let (asked, placed) = (rig.scheduler.asked.clone(), rig.scheduler.asked.lock().len());
+    let finish = async {
+        while asked.lock().len() == placed {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        answer(summary, rest);
+    };
+    let (seen, ()) = tokio::join!(run(&mut rig, turn("e", &"e".repeat(4500)), "ok"), finish);
+    assert_eq!((seen.summaries, seen.stages()), (0, vec!["memory"]));
+}
+
+#[tokio::test]
 async fn work_is_dropped_when_the_session_moves_another_way() {
     let (mut rig, _, summary) = nearly_full().await;
     clear(&mut rig, "s", Vec::new()).await;

@@ -32,6 +32,7 @@ async fn a_bad_summary_changes_nothing_and_three_stop_the_attempts_until_one_is_
                 assert!(step.failure.contains(words) && !step.breaks_prefix, "{step:?}");
                 assert_eq!(step.failures_in_a_row, number);
             }
+            assert_eq!(seen.result.window.unwrap().compact_at_tokens == 0, number >= 3);
             last = seen;
         }
         if words == "empty" {

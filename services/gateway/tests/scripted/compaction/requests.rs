@@ -42,6 +42,13 @@ async fn a_clear_empties_the_view_may_replace_the_system_prompt_and_keeps_the_hi
 }
 
 #[tokio::test]
+async fn a_summary_of_too_little_is_no_failure() {
+    let mut rig = start(without_prewarming()).await;
+    run(&mut rig, turn("1", "q"), "ok").await;
+    assert_eq!(compact(&mut rig, "s").await, None);
+}
+
+#[tokio::test]
 async fn a_summary_may_replace_the_system_prompt() {
     let mut rig = start(without_prewarming()).await;
     let call_id = run(&mut rig, turn("1", "q"), CALL).await.call_id().unwrap();
