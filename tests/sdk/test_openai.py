@@ -120,6 +120,17 @@ def test_a_streamed_responses_tool_loop_hits_the_cache_on_every_turn(
     assert len(replies) == 3 and replies[-1].output_text
 
 
+def test_references_to_stored_items_hit_the_cache(client: openai.OpenAI) -> None:
+    items: list[Any] = [user("Weather?")]
+    fields = {"instructions": fresh_text(), "tools": TOOLS}
+    replies = [stream(client, input=items, **fields)]
+    for _ in range(3):
+        items += [{"type": "item_reference", "id": item.id} for item in replies[-1].output]
+        items += results(replies[-1]) or [user("And tomorrow?")]
+        replies.append(stream(client, input=items, **fields))
+        assert_continues(*replies[-2:])
+
+
 def test_a_real_model_completes_a_tool_loop_on_both_apis(model_url: str, api_key: str) -> None:
     client = connect(model_url, api_key)
     question = user("What is the weather in Oslo?")

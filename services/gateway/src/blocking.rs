@@ -37,5 +37,19 @@ pub async fn run_if_large<T: Send + 'static>(
     input_bytes: usize,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    if input_bytes <= INLINE_BYTES { work() } else { compute(work).await }
+    if input_bytes <= INLINE_BYTES { work() } else { run(work).await }
+}
+
+/// As [`run_if_large`], for work whose memory is many times its input. `is_slow` keeps small work off
+/// this thread too, but out of the queue behind large work.
+pub async fn compute_if_large<T: Send + 'static>(
+    input_bytes: usize,
+    is_slow: bool,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    match input_bytes > INLINE_BYTES {
+        true => compute(work).await,
+        false if is_slow => run(work).await,
+        false => work(),
+    }
 }

@@ -74,7 +74,7 @@ fn time_reply(
     reply: &str,
 ) -> anyhow::Result<()> {
     let mut tokens = Vec::new();
-    renderer.prefill(&mut tokens, reply)?;
+    renderer.append(&mut tokens, reply)?;
     let grammar = renderer.grammar(rules)?.context("the case has a grammar")?;
     let follow = |is_masked| time_matcher(renderer, &grammar, &tokens, is_masked);
     let parse = || {

@@ -13,6 +13,7 @@ const WHITE_SPACE: &str = r" |\n[ \t]{0,40}";
 const MAX_KEYS: usize = 5000;
 /// Its time grows with the square of an object's optional properties.
 const MAX_PROPERTIES: usize = 500;
+const ANY_STRING_FORMATS: [&str; 5] = ["binary", "directory-path", "file-path", "password", "path"];
 const COMBINATORS: [&str; 3] = ["anyOf", "oneOf", "$ref"];
 
 /// A Lark expression for the schema's values. Unless it is strict, unknown keywords are ignored.
@@ -74,6 +75,11 @@ pub fn of_arguments(schema: &Value) -> Result<Value, String> {
     Ok(schema.into())
 }
 
+/// Whether a `format` only says what a string is for.
+pub fn is_any_string(format: &Value) -> bool {
+    ANY_STRING_FORMATS.iter().any(|name| format == name)
+}
+
 fn is_combined(schema: &Map<String, Value>) -> bool {
     COMBINATORS.iter().any(|&keyword| schema.contains_key(keyword))
 }
@@ -97,6 +103,12 @@ fn narrow(schema: &mut Value) {
     let Some(schema) = schema.as_object_mut() else { return };
     // Most of a tool's bytes, and nothing to a grammar.
     schema.shift_remove("description");
+    // Zod and Pydantic write these, which every value meets and llguidance does not know.
+    schema.retain(|keyword, value| match keyword.as_str() {
+        "propertyNames" => *value != json!({ "type": "string" }),
+        "format" => !is_any_string(value),
+        _ => true,
+    });
     if schema.get("properties").and_then(Value::as_object).is_some_and(|keys| !keys.is_empty()) {
         close(schema);
     }

@@ -24,16 +24,20 @@ pub fn basics() -> String {
 /// Adds the rule `name`, of the tool's parameters in its schema's order, and the rules that it needs.
 pub fn add_arguments(rules: &mut Rules, name: &str, tool: &Tool) -> Result<(), String> {
     let root = schema::of_arguments(&tool.schema)?;
-    only_keywords(&root, tool, &["type", "properties", "required", "additionalProperties"])?;
-    let required = root["required"].as_array().map_or(&[][..], Vec::as_slice);
+    let object = match branches(&root, &root)[..] {
+        [referred] if referred["type"] == "object" => referred,
+        _ => &root,
+    };
+    only_keywords(object, tool, &["type", "properties", "required", "additionalProperties"])?;
+    let required = object["required"].as_array().map_or(&[][..], Vec::as_slice);
     let is_listed =
-        |key: &Value| key.as_str().is_some_and(|key| root["properties"].get(key).is_some());
+        |key: &Value| key.as_str().is_some_and(|key| object["properties"].get(key).is_some());
     let Some(properties) =
-        root["properties"].as_object().filter(|_| required.iter().all(is_listed))
+        object["properties"].as_object().filter(|_| required.iter().all(is_listed))
     else {
         return match required {
-            [] if root["additionalProperties"] == false => rules.add(&format!("{name}: \"\"")),
-            [] if !root["additionalProperties"].is_object() => {
+            [] if object["additionalProperties"] == false => rules.add(&format!("{name}: \"\"")),
+            [] if !object["additionalProperties"].is_object() => {
                 rules.add(&format!("{name}: any_arguments"))
             }
             _ => Err("this model's tool format needs every key in `properties`".to_owned()),
@@ -72,7 +76,9 @@ fn value(label: &str, branch: &Value, root: &Value, tool: &Tool) -> Result<Strin
         return Ok(format!("{label}: ({python}{}) CLOSES", schema::rule(&document, tool.strict)));
     }
 
-    only_keywords(branch, tool, &["type", "enum", "const", "minLength", "maxLength"])?;
+    let mut known = vec!["type", "enum", "const", "minLength", "maxLength"];
+    known.extend(schema::is_any_string(&branch["format"]).then_some("format"));
+    only_keywords(branch, tool, &known)?;
     if let Some(values) = listed_values(branch) {
         let spell = |value: &Value| match value {
             Value::String(text) => literal(&format!("{text}\n{PARAMETER_CLOSES}")),

@@ -107,8 +107,22 @@ impl Renderer {
         Ok(Prompt { tokens, spans, tools, seam })
     }
 
-    /// Appends `text` to a prompt, for the reply to go on from.
-    pub fn prefill(&self, tokens: &mut Vec<Token>, text: &str) -> Result<(), RenderError> {
+    /// Appends `text` to a prompt, for the answer to go on from. A thought that the prompt has opened
+    /// is closed first.
+    pub fn prefill(
+        &self,
+        tokens: &mut Vec<Token>,
+        text: &str,
+        latches: Latches,
+    ) -> Result<(), RenderError> {
+        if self.starts_in_thinking(latches) {
+            self.encoder.encode("</think>\n\n", tokens).map_err(RenderError::Tokenizer)?;
+        }
+        self.append(tokens, text)
+    }
+
+    /// Appends the ids of `text`, none of which is a control token.
+    pub fn append(&self, tokens: &mut Vec<Token>, text: &str) -> Result<(), RenderError> {
         let escaped = self.encoder.controls.escape(text);
         self.encoder.encode(&escaped, tokens).map_err(RenderError::Tokenizer)
     }
@@ -123,7 +137,7 @@ impl Renderer {
             let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             text = rest;
             let mut tokens = Vec::new();
-            (!piece.is_empty()).then(|| self.prefill(&mut tokens, piece).map(|()| tokens.len()))
+            (!piece.is_empty()).then(|| self.append(&mut tokens, piece).map(|()| tokens.len()))
         })
     }
 

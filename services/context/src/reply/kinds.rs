@@ -124,7 +124,10 @@ pub fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
 }
 
 fn alternatives<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a [Value]> {
-    let mut rules = schema.as_object()?.iter().filter(|(keyword, _)| !is_annotation(keyword));
+    // Arguments are an object, whether or not their schema says so.
+    let is_implied = |keyword: &str| keyword == "type" && ptr::eq(schema, root);
+    let rules = schema.as_object()?.iter();
+    let mut rules = rules.filter(|(keyword, _)| !is_annotation(keyword) && !is_implied(keyword));
     let (keyword, value) = rules.next().filter(|_| rules.next().is_none())?;
     match (keyword.as_str(), value) {
         ("$ref", Value::String(target)) => {

@@ -219,6 +219,25 @@ fn an_odd_schema_is_refused_only_where_it_is_strict() {
 }
 
 #[test]
+fn schemas_as_zod_and_pydantic_write_them_are_enforced() {
+    let properties = json!({
+        "path": { "type": "string", "format": "path" },
+        "map": { "type": "object", "propertyNames": { "type": "string" } },
+        "place": { "enum": [38.448624110701644] },
+    });
+    let object = json!({ "type": "object", "properties": properties, "required": ["map"] });
+    let schema = json!({ "type": "object", "$ref": "#/$defs/A", "$defs": { "A": object } });
+    for format in [ToolFormat::Hermes, ToolFormat::Qwen3Coder] {
+        let (model, tools) = (model(format), strict(schema.to_string().parse().unwrap()));
+        let rules =
+            ReplyRules { tools: &tools, choice: &ToolChoice::Required, ..Default::default() };
+        let admits = |arguments| admits(&model, &rules, &written(format, "f", &arguments));
+        assert!(admits(json!({ "path": "a", "map": { "k": 1 }, "place": 38.448624110701644 })));
+        assert!(!admits(json!({})));
+    }
+}
+
+#[test]
 fn a_refusal_names_its_cause() {
     let (model, tools) = (model(ToolFormat::Hermes), tools());
     let refusal = |rules| model.grammar(&rules).unwrap_err().to_string();

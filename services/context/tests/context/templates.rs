@@ -119,5 +119,8 @@ fn each_template_is_known_by_what_it_does() {
         assert!(renderer.is_incremental(), "{name}");
     }
     assert!(!real(QWEN3).starts_in_thinking(Default::default()));
-    assert!(real("Qwen3.5-4B").starts_in_thinking(Default::default()));
+    let (thinker, mut tokens) = (real("Qwen3.5-4B"), Vec::new());
+    assert!(thinker.starts_in_thinking(Default::default()));
+    thinker.prefill(&mut tokens, "{", Default::default()).unwrap();
+    assert_eq!(spell(&thinker, &tokens), "</think>\n\n{");
 }

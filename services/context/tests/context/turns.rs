@@ -101,7 +101,7 @@ fn extending_gives_the_ids_and_spans_of_the_whole() {
             let mut prompt = renderer.render(&conversation).unwrap();
             conversation.latches = prompt.seam.latches();
             for round in rounds {
-                renderer.prefill(&mut prompt.tokens, "cut off again").unwrap();
+                renderer.append(&mut prompt.tokens, "cut off again").unwrap();
                 prompt.apply(renderer.extend(&prompt.seam, &round).unwrap().unwrap());
                 conversation.messages.extend(round);
                 prop_assert_eq!(&prompt, &renderer.render(&conversation).unwrap(), "{}", name);

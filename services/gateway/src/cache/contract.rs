@@ -171,7 +171,7 @@ impl SessionName {
 }
 
 impl ResponseId {
-    const DIGITS: usize = 32;
+    pub const DIGITS: usize = 32;
 
     pub fn random() -> Self {
         Self(rand::random::<u128>().max(1))

@@ -62,6 +62,8 @@ pub(super) struct Link {
     pub setup: Arc<Setup>,
     /// The ids that the model wrote, if the history ends with a reply.
     pub generated: Option<Generated>,
+    /// Several sessions have had this history with these tools, so its name tells none apart.
+    pub is_shared: bool,
 }
 
 /// A turn whose prompt has been computed.
@@ -159,13 +161,14 @@ impl Memory {
     }
 
     /// Two conversations with different tools may have one history. Each keeps its own link.
-    pub(super) fn keep_link(&self, key: Key, link: Link) {
-        let is_other = |old: &Link| {
-            !Arc::ptr_eq(&old.setup, &link.setup)
-                && old.setup.offered_digest() != link.setup.offered_digest()
-        };
-        if let Some(other) = self.links.get(key).filter(is_other) {
-            self.put_link(key.then(other.setup.offered_digest()), other);
+    pub(super) fn keep_link(&self, key: Key, mut link: Link) {
+        if let Some(old) = self.links.get(key) {
+            let tools = old.setup.offered_digest();
+            if tools == link.setup.offered_digest() {
+                link.is_shared = old.is_shared || old.owner != link.owner;
+            } else {
+                self.put_link(key.then(tools), old);
+            }
         }
         self.put_link(key, link);
     }

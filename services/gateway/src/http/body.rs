@@ -72,7 +72,8 @@ impl Call {
         parse: impl FnOnce(&[u8]) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let body = std::mem::take(&mut self.body);
-        blocking::run_if_large(body.len() / PARSED_PER_TOKENIZED, move || parse(&body)).await
+        blocking::compute_if_large(body.len() / PARSED_PER_TOKENIZED, false, move || parse(&body))
+            .await
     }
 }
 

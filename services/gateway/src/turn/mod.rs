@@ -132,21 +132,22 @@ impl Pipeline {
     ) -> Result<u32, Error> {
         let (permit, input) = (self.admit()?, Input::from(conversation));
         let (this, tenant) = (Arc::clone(self), tenant.clone());
-        let prefill = prefill.unwrap_or_default();
-        let bytes = oversize::bytes(&input) + prefill.len();
+        let bytes = oversize::bytes(&input) + prefill.as_ref().map_or(0, String::len);
         let its_turn = match bytes > LARGE_COUNT_BYTES {
             true => Arc::clone(&self.large_count).acquire_owned().await.ok(),
             false => None,
         };
-        blocking::run_if_large(bytes, move || {
+        blocking::compute_if_large(bytes, false, move || {
             let _permits = (permit, its_turn);
             limits::check(&input)?;
             let window_tokens = this.known_window_tokens().unwrap_or(usize::MAX);
             let recall =
                 Recall::new(&this.memory, &this.renderer, &tenant, input, None, window_tokens)?;
             let mut more = Vec::new();
-            let added = this.renderer.prefill(&mut more, &prefill);
-            added.map_err(|error| Error::Invalid(error.to_string()))?;
+            if let Some(text) = prefill {
+                let added = this.renderer.prefill(&mut more, &text, recall.prompt().seam.latches());
+                added.map_err(|error| Error::Invalid(error.to_string()))?;
+            }
             Ok((recall.prompt().tokens.len() + more.len()) as u32)
         })
         .await
@@ -234,9 +235,9 @@ impl Pipeline {
         let permit = if is_idle { self.admit_idle()? } else { self.admit()? };
         let window_tokens = self.window_tokens().await?;
 
-        let this = Arc::clone(self);
+        let (this, (bytes, has_grammar)) = (Arc::clone(self), plan::cost(&request));
         let Plan { visit, work, tokens, reply } =
-            blocking::run_if_large(plan::cost_bytes(&request), move || {
+            blocking::compute_if_large(bytes, has_grammar, move || {
                 Plan::new(&this, request, window_tokens)
             })
             .await?;

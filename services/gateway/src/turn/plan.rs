@@ -30,14 +30,11 @@ pub struct Plan {
     pub reply: Reply,
 }
 
-/// How much work a plan may be, as bytes of text. A grammar counts as any amount.
-pub fn cost_bytes(TurnRequest { input, options, .. }: &TurnRequest) -> usize {
+/// The bytes of text that a plan may have to render, and whether it needs a grammar.
+pub fn cost(TurnRequest { input, options, .. }: &TurnRequest) -> (usize, bool) {
     let has_tools = options.tools.as_ref().is_some_and(|tools| !tools.is_empty())
         || matches!(input, Input::Whole(conversation) if !conversation.tools.is_empty());
-    if has_tools || options.output != OutputFormat::Text {
-        return usize::MAX;
-    }
-    text_bytes(input, options)
+    (text_bytes(input, options), has_tools || options.output != OutputFormat::Text)
 }
 
 fn text_bytes(input: &Input, options: &Options) -> usize {
@@ -66,9 +63,9 @@ impl Plan {
         let facts = Facts::new(&tenant, &caching, input.messages());
         let session = caching.session.as_ref();
         let recall = Recall::new(memory, renderer, &tenant, input, session, window_tokens)?;
-        let mut tokens = recall.tokens();
+        let (mut tokens, latches) = (recall.tokens(), recall.prompt().seam.latches());
         if let Some(text) = &options.prefill {
-            renderer.prefill(&mut tokens.added, text).map_err(invalid)?;
+            renderer.prefill(&mut tokens.added, text, latches).map_err(invalid)?;
         }
         fit(tokens.len())?;
 
@@ -81,8 +78,7 @@ impl Plan {
             choice: &options.tool_choice,
             one_call_only: options.one_call_only,
             output: &options.output,
-            in_thinking: options.prefill.is_none()
-                && renderer.starts_in_thinking(recall.prompt().seam.latches()),
+            in_thinking: options.prefill.is_none() && renderer.starts_in_thinking(latches),
         };
         let mut scope = scope(pipeline, &tenant, &caching, &recall, id);
         let work = Work {

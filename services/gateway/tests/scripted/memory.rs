@@ -130,13 +130,22 @@ async fn two_conversations_with_one_history_keep_their_own_tools() {
             assert!(!prompt.contains(other) && prompt.matches('@').count() == rounds, "{prompt}");
         }
     }
-    for (name, is_inherited) in [("one", true), ("other", false)] {
-        let named = |name, mut body: Value| {
-            body["prompt_cache_key"] = json!(name);
-            body
-        };
-        job(&mut rig, &named("one", with_tool(0, "first_tool", ""))).await;
-        let next = job(&mut rig, &named(name, with_tool(1, "second_tool", ""))).await;
+}
+
+#[tokio::test]
+async fn a_change_of_tools_continues_only_a_conversation_of_the_same_name() {
+    let named = |name, mut body: Value| {
+        body["prompt_cache_key"] = json!(name);
+        body
+    };
+    for (openers, is_inherited) in
+        [(&["own"][..], true), (&["other"], false), (&["own", "other"], true)]
+    {
+        let mut rig = Rig::start_on(TempDir::new().unwrap(), 10_000).await;
+        for name in openers {
+            job(&mut rig, &named(name, with_tool(0, "first_tool", ""))).await;
+        }
+        let next = job(&mut rig, &named(&"own", with_tool(1, "second_tool", ""))).await;
         assert_eq!(spelling(&next.prompt.unwrap()).contains("first_tool"), is_inherited);
     }
 }

@@ -74,7 +74,7 @@ async fn play(
 
 fn text_of(renderer: &Renderer, seed: u64, tokens: usize) -> anyhow::Result<String> {
     let mut ids = Vec::new();
-    renderer.prefill(&mut ids, &agent::file(seed, 16 * tokens))?;
+    renderer.append(&mut ids, &agent::file(seed, 16 * tokens))?;
     let bytes = ids.iter().take(tokens).flat_map(|&token| renderer.token_bytes(token));
     Ok(String::from_utf8(bytes.copied().collect())?)
 }

@@ -81,8 +81,8 @@ fn count(kind: char, view: &str) -> usize {
 /// The end of `history`, with as many tokens as `summary` has.
 fn newest(renderer: &Renderer, history: &[String], summary: &str) -> anyhow::Result<String> {
     let (mut room, mut tokens) = (Vec::new(), Vec::new());
-    renderer.prefill(&mut room, summary)?;
-    renderer.prefill(&mut tokens, &history.join("\n"))?;
+    renderer.append(&mut room, summary)?;
+    renderer.append(&mut tokens, &history.join("\n"))?;
     let kept = tokens[tokens.len().saturating_sub(room.len())..].iter();
     let bytes: Vec<u8> = kept.flat_map(|&token| renderer.token_bytes(token)).copied().collect();
     Ok(String::from_utf8_lossy(&bytes).into_owned())

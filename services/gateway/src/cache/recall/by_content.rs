@@ -139,7 +139,7 @@ impl Search<'_> {
         // shown this one's. It is taken for one if it has another name, or has changed the reply.
         let has_same_tools = |link: &Link| link.setup.offers(offered);
         let has_other_name = |link: &Link| {
-            hint.is_some_and(|hint| {
+            hint.filter(|_| !link.is_shared).is_some_and(|hint| {
                 self.memory.turn(self.root, link.id).is_some_and(|turn| *turn.session != *hint)
             })
         };

@@ -84,7 +84,7 @@ impl Visit {
         let digest = *turn.reply_digest.get_or_init(|| reply.digest());
         if let Some(found) = &self.recall.found {
             let (setup, generated) = (Arc::clone(&found.setup), reply.generated.clone());
-            let link = Link { id: self.id, owner: self.owner, setup, generated };
+            let link = Link { id: self.id, owner: self.owner, setup, generated, is_shared: false };
             self.memory.keep_link(found.history_key.then(digest.0), link);
             self.memory.authors.put(self.root().then(digest.0), self.id, 0);
         } else {
@@ -150,7 +150,8 @@ impl Visit {
         self.memory.keep_prompt(turn.prompt_key, rendered);
         if let Some(found) = found {
             let setup = Arc::clone(&found.setup);
-            let link = Link { id: self.id, owner: self.owner, setup, generated: None };
+            let link =
+                Link { id: self.id, owner: self.owner, setup, generated: None, is_shared: false };
             self.memory.keep_link(found.history_key, link);
         }
         if let Some(grandparent) = turn.parent.and_then(|(id, _)| self.find(id)?.parent) {

@@ -17,7 +17,7 @@ use crate::{
 /// The one argument of a custom tool.
 pub const CUSTOM_INPUT: &str = "input";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(expecting = "a tool object")]
 pub struct Declared {
     pub r#type: String,
@@ -53,6 +53,27 @@ impl Declared {
     pub fn is_callable(&self) -> bool {
         matches!(self.r#type.as_str(), "function" | "custom" | "namespace")
     }
+}
+
+/// The last of each name. Namespaces of one name are joined.
+pub fn merge(declared: impl IntoIterator<Item = Declared>) -> Vec<Declared> {
+    let (mut merged, mut places) = (Vec::<Declared>::new(), HashMap::new());
+    for mut tool in declared {
+        let name = tool.name.clone().unwrap_or_else(|| tool.r#type.clone());
+        let place = *places.entry(name).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some(earlier) => {
+                if let Some((mut members, more)) = earlier.tools.take().zip(tool.tools.as_mut()) {
+                    members.append(more);
+                    *more = members;
+                }
+                *earlier = tool;
+            }
+            None => merged.push(tool),
+        }
+    }
+    merged.iter_mut().for_each(|tool| tool.tools = tool.tools.take().map(merge));
+    merged
 }
 
 impl Origins {

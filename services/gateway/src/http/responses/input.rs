@@ -1,13 +1,14 @@
 //! Input items to messages. The items of one reply become one message, and keep their order.
 //!
-//! An item's `id` is never read: clients draw new ones for the same text.
+//! Only an `item_reference` is known by its `id`: clients draw new ones for the same text.
 
 use hearth_context::{Message, Part, Role};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{compaction, item};
+use super::{compaction, item, store::Stored};
 use crate::http::{
+    body::MAX_BODY_BYTES,
     one_or_many::OneOrMany,
     openai::{
         history::{self, Content, History, Speaker},
@@ -20,6 +21,7 @@ use crate::http::{
 #[serde(default, expecting = "an input item object")]
 pub struct InputItem {
     r#type: Option<String>,
+    id: Value,
     role: Option<Speaker>,
     content: Content,
     encrypted_content: Option<String>,
@@ -30,6 +32,14 @@ pub struct InputItem {
     input: Option<String>,
     output: Content,
     tools: Option<Vec<Declared>>,
+}
+
+/// What the items so far have said.
+#[derive(Default)]
+pub struct Input {
+    pub history: History,
+    pub additional_tools: Vec<Declared>,
+    referred_bytes: usize,
 }
 
 impl From<String> for InputItem {
@@ -44,7 +54,8 @@ impl InputItem {
         self.r#type.as_deref() == Some(kind)
     }
 
-    pub fn add_to(self, history: &mut History, declared: &mut Vec<Declared>) -> Result<(), String> {
+    pub fn add_to(self, input: &mut Input, stored: &Stored) -> Result<(), String> {
+        let Input { history, additional_tools, referred_bytes } = input;
         let part = match self.r#type.as_deref().unwrap_or("message") {
             "message" => match self.role.ok_or("a message has no `role`")? {
                 Speaker::Assistant => Part::Text(history::text(self.content)?),
@@ -67,10 +78,22 @@ impl InputItem {
             "function_call_output" | "custom_tool_call_output" => {
                 return history.answer(self.call_id, self.output);
             }
+            "item_reference" => {
+                let json = self.id.as_str().and_then(|id| stored.item(id)).ok_or(
+                    "this gateway does not hold the item that it refers to: send the item itself, \
+                     as clients do with `store: false`",
+                )?;
+                *referred_bytes += json.len();
+                if *referred_bytes > MAX_BODY_BYTES {
+                    return Err(format!("the references are to over {} MiB", MAX_BODY_BYTES >> 20));
+                }
+                let item: Self = serde_json::from_str(&json).map_err(|error| error.to_string())?;
+                return item.add_to(input, stored);
+            }
             "compaction" => return compaction::resume(history, self.encrypted_content.as_deref()),
             "compaction_trigger" => return Err("a `compaction_trigger` must be last".to_owned()),
             "additional_tools" => {
-                declared.extend(self.tools.into_iter().flatten());
+                additional_tools.extend(self.tools.into_iter().flatten());
                 return Ok(());
             }
             other => return Err(format!("an item of type `{other:.64}` is not supported")),

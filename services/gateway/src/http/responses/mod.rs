@@ -28,12 +28,17 @@ use hearth_kvstore::Owner;
 use serde_json::{Value, json};
 
 pub use self::store::Store;
-use self::{request::ResponsesRequest, store::Exchange, writer::Writer};
+use self::{
+    request::ResponsesRequest,
+    store::{Exchange, Stored},
+    writer::Writer,
+};
 use super::{
     body::Call,
     context::{self, Asked, Event, Managed, Report, Summary},
     error::ApiError,
-    hints, openai, sse,
+    hints, openai,
+    sse::{self, Frames},
 };
 use crate::{
     Gateway, blocking,
@@ -53,42 +58,40 @@ async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Respon
     let tenant = call.tenant.clone();
     let (turn, opening) = manage(&gateway, call, &mut request)?;
     let ResponsesRequest { stream, origins, skipped, echo, mut to_store, .. } = request;
-    let mut writer = Writer::new(turn.id, gateway.model, origins, echo);
+    let (id, store, mut owner) = (turn.id, gateway.responses, Owner::default());
+    let mut writer = Writer::new(id, gateway.model, origins, echo);
     // A response is stored before its client can hear that it has ended.
-    let (store, mut owner) = (gateway.responses, Owner::default());
-    let mut keep = move |event: &mut Event| match event {
-        Event::Report(report) => {
+    let mut pass = move |event, writer: &mut Writer, frames: Option<&mut Frames>| match event {
+        Event::Report(mut report) => {
             owner = report.owner;
-            reopen(report, &opening);
+            reopen(&mut report, &opening);
             if let (Some(handover), Some(exchange)) = (&report.handover, &mut to_store) {
-                *exchange = Exchange { previous: None, messages: handover.messages.clone() };
+                (exchange.previous, exchange.messages) = (None, handover.messages.clone());
+            }
+            writer.report = report;
+        }
+        Event::Step(step) => {
+            let ended = match &step {
+                Ok(Step::Ended(outcome)) => to_store.take().map(|it| it.with_reply(outcome)),
+                _ => None,
+            };
+            writer.write(step, frames);
+            if let Some(exchange) = ended {
+                store.keep(&tenant, owner, id, Exchange { items: writer.items(), ..exchange });
             }
         }
-        Event::Step(Ok(Step::Ended(outcome))) => {
-            if let Some(exchange) = to_store.take() {
-                store.keep(&tenant, owner, exchange, outcome);
-            }
-        }
-        Event::Step(_) => {}
     };
 
     let mut events = turn.stream().await.map_err(openai::refusal)?;
     let mut response = if stream {
-        sse::respond(events, move |mut event, frames| {
-            keep(&mut event);
-            match event {
-                Event::Report(report) => writer.report = report,
-                Event::Step(step) => writer.write(step, Some(frames)),
-            }
-        })
+        sse::respond(events, move |event, frames| pass(event, &mut writer, Some(frames)))
     } else {
         while !writer.has_ended()
-            && let Some(mut event) = events.next().await
+            && let Some(event) = events.next().await
         {
-            keep(&mut event);
             match event {
-                Event::Report(report) => writer.report = report,
-                Event::Step(step) => writer.write(Ok(step.map_err(openai::refusal)?), None),
+                Event::Step(Err(error)) => return Err(openai::refusal(error)),
+                event => pass(event, &mut writer, None),
             }
         }
         Json(writer.response()).into_response()
@@ -142,11 +145,12 @@ fn reopen(report: &mut Report, opening: &[Message]) {
 
 /// The request, with the history of the response that it continues.
 async fn read(gateway: &Gateway, call: &mut Call) -> Result<ResponsesRequest, ApiError> {
-    let mut request = call.parse(ResponsesRequest::parse).await?;
+    let stored = Stored { store: Arc::clone(&gateway.responses), tenant: call.tenant.clone() };
+    let for_parsing = stored.clone();
+    let mut request = call.parse(move |json| ResponsesRequest::parse(json, &for_parsing)).await?;
     openai::check_model(gateway, request.model.as_deref())?;
     if let Some(previous) = request.previous {
-        let (store, tenant) = (Arc::clone(&gateway.responses), call.tenant.clone());
-        let earlier = blocking::run(move || Ok(store.history(&tenant, previous))).await?;
+        let earlier = blocking::run(move || Ok(stored.history(previous))).await?;
         request.history.prepend(earlier.ok_or_else(|| {
             let message = "this gateway does not hold the response that `previous_response_id` \
                            names: send the whole conversation as `input`";

@@ -12,8 +12,8 @@ use serde_json::{
 
 use super::{
     compaction::{self, Management, Truncation},
-    input::InputItem,
-    store::Exchange,
+    input::{Input, InputItem},
+    store::{Exchange, Stored},
 };
 use crate::{
     error::Error,
@@ -113,24 +113,32 @@ struct Reasoning {
 }
 
 impl ResponsesRequest {
-    pub fn parse(json: &[u8]) -> Result<Self, Error> {
+    pub fn parse(json: &[u8], stored: &Stored) -> Result<Self, Error> {
         let mut body: Body = read_json(json)?;
         openai::refuse_unsupported(&[
             ("background", body.background == Some(true)),
             ("conversation", body.conversation.is_some()),
             ("prompt", body.prompt.is_some()),
         ])?;
-        let mut history = History::default();
-        let mut declared = body.tools.take().unwrap_or_default();
         let mut items = body.input.take().map(|input| input.0).unwrap_or_default();
         let mut asked = compaction::asked(body.context_management.take(), body.truncation.take());
         if items.pop_if(|last| last.is("compaction_trigger")).is_some() {
             asked.summary = Some(Summary::now(None));
         }
         let is_compacted = items.iter().any(|item| item.is("compaction"));
+        let previous = body.previous_response_id.as_deref().filter(|_| !is_compacted);
+        let previous = previous.map(ResponseId::parse);
+        let mut input = Input::default();
+        input.additional_tools = previous.and_then(|id| stored.tools(id)).unwrap_or_default();
         for (index, item) in items.into_iter().enumerate() {
-            let added = item.add_to(&mut history, &mut declared);
+            let added = item.add_to(&mut input, stored);
             added.map_err(|cause| Error::Invalid(format!("`input[{index}]`: {cause}")))?;
+        }
+        let Input { history, additional_tools, .. } = input;
+        let additional_tools = tools::merge(additional_tools);
+        let mut declared = body.tools.take().unwrap_or_default();
+        if !additional_tools.is_empty() {
+            declared = tools::merge(declared.into_iter().chain(additional_tools.clone()));
         }
         let (callable, hosted): (Vec<_>, _) = declared.into_iter().partition(Declared::is_callable);
         let echo = body.echo(&callable)?;
@@ -138,13 +146,16 @@ impl ResponsesRequest {
         let tools = origins.flatten(callable)?;
         let options = body.options(&tools)?;
 
-        let previous = body.previous_response_id.as_deref().filter(|_| !is_compacted);
-        let previous = previous.map(ResponseId::parse);
         let effort = body.reasoning.and_then(|reasoning| reasoning.effort);
         Ok(Self {
             model: body.model,
             previous,
-            to_store: echo.store.then(|| Exchange { previous, messages: history.messages.clone() }),
+            to_store: echo.store.then(|| Exchange {
+                previous,
+                messages: history.messages.clone(),
+                tools: additional_tools,
+                items: Vec::new(),
+            }),
             history,
             instructions: body.instructions.filter(|text| !text.is_empty()),
             tools,

@@ -1,4 +1,4 @@
-//! Recent responses, for `previous_response_id`. They are in this gateway's memory only.
+//! Recent responses, for `previous_response_id` and `item_reference`. They are in this gateway's memory only.
 //!
 //! Each holds what it added to its conversation, so a chain costs its length once. A chain that has
 //! lost a link is not found, rather than shortened.
@@ -12,6 +12,8 @@ use hearth_kvstore::Owner;
 use crate::{
     auth::TenantName,
     cache::{Key, Shelf},
+    http::openai::tools::Declared,
+    store::to_json,
     turn::{Outcome, ResponseId, limits},
 };
 
@@ -28,6 +30,25 @@ pub struct Store {
 pub struct Exchange {
     pub previous: Option<ResponseId>,
     pub messages: Vec<Message>,
+    /// The `additional_tools` of the whole conversation.
+    pub tools: Vec<Declared>,
+    /// Each output item's id and JSON, as its client got it.
+    pub items: Vec<(String, String)>,
+}
+
+/// One tenant's responses.
+#[derive(Clone)]
+pub struct Stored {
+    pub store: Arc<Store>,
+    pub tenant: TenantName,
+}
+
+impl Exchange {
+    pub fn with_reply(mut self, outcome: &Outcome) -> Self {
+        let reply = || Message::with_parts(Role::Assistant, outcome.message.parts.clone());
+        self.messages.extend((outcome.output_tokens > 0).then(reply));
+        self
+    }
 }
 
 impl Store {
@@ -39,36 +60,45 @@ impl Store {
         self.exchanges.retain(Key::root(tenant), |_, (_, owner)| !self.purges.covers(owner));
     }
 
-    pub fn keep(
-        &self,
-        tenant: &TenantName,
-        owner: Owner,
-        mut exchange: Exchange,
-        outcome: &Outcome,
-    ) {
-        if outcome.output_tokens > 0 {
-            let reply = Message::with_parts(Role::Assistant, outcome.message.parts.clone());
-            exchange.messages.push(reply);
-        }
+    pub fn keep(&self, tenant: &TenantName, owner: Owner, id: ResponseId, exchange: Exchange) {
         let parts = exchange.messages.iter().flat_map(|message| &message.parts);
         let bytes = exchange.messages.capacity() * size_of::<Message>()
-            + parts.map(part_bytes).sum::<usize>();
-        self.exchanges.put(key(tenant, outcome.id), (Arc::new(exchange), owner), bytes);
+            + parts.map(part_bytes).sum::<usize>()
+            + exchange.items.iter().map(|(id, json)| id.len() + json.len()).sum::<usize>()
+            + ARGUMENTS_GROWTH * to_json(&exchange.tools).len();
+        self.exchanges.put(key(tenant, id), (Arc::new(exchange), owner), bytes);
         // Afterwards, so that a purge which comes meanwhile finds it.
         if self.purges.covers(&owner) {
-            self.exchanges.remove(key(tenant, outcome.id));
+            self.exchanges.remove(key(tenant, id));
         }
     }
+}
 
+impl Stored {
     /// The conversation up to the end of response `id`.
-    pub fn history(&self, tenant: &TenantName, id: ResponseId) -> Option<Vec<Message>> {
+    pub fn history(&self, id: ResponseId) -> Option<Vec<Message>> {
         let (mut chain, mut next) = (Vec::new(), Some(id));
         while let Some(id) = next {
-            let (exchange, _) = self.exchanges.get(key(tenant, id))?;
+            let exchange = self.exchange(id)?;
             next = exchange.previous;
             chain.push(exchange);
         }
         Some(chain.iter().rev().flat_map(|exchange| &exchange.messages).cloned().collect())
+    }
+
+    pub fn tools(&self, id: ResponseId) -> Option<Vec<Declared>> {
+        Some(self.exchange(id)?.tools.clone())
+    }
+
+    /// The JSON of an output item, whose id starts with a prefix and its response's digits.
+    pub fn item(&self, id: &str) -> Option<String> {
+        let (_prefix, rest) = id.split_once('_')?;
+        let exchange = self.exchange(ResponseId::parse(rest.get(..ResponseId::DIGITS)?))?;
+        exchange.items.iter().find(|(own, _)| own == id).map(|(_, json)| json.clone())
+    }
+
+    fn exchange(&self, id: ResponseId) -> Option<Arc<Exchange>> {
+        Some(self.store.exchanges.get(key(&self.tenant, id))?.0)
     }
 }
 

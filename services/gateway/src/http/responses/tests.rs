@@ -14,9 +14,30 @@ use crate::{
 
 /// Parses a one-message request with `fields` added to it, or replacing its own.
 fn parse(fields: Value) -> Result<ResponsesRequest, Error> {
+    parse_beside(&nothing_stored(), fields)
+}
+
+fn nothing_stored() -> Stored {
+    Stored { store: Arc::new(Store::new(Default::default())), tenant: TenantName::unchecked("red") }
+}
+
+/// Stores the request with the reply "Hello".
+fn keep(stored: &Stored, fields: Value) -> ResponseId {
+    let (request, outcome) = (parse_beside(stored, fields).unwrap(), outcome(StopReason::EndTurn));
+    let (id, exchange) = (outcome.id, request.to_store.unwrap().with_reply(&outcome));
+    let mut writer = Writer::new(id, "m".into(), request.origins, request.echo);
+    for step in [text("Hello"), Step::Ended(outcome)] {
+        writer.write(Ok(step), None);
+    }
+    let exchange = Exchange { items: writer.items(), ..exchange };
+    stored.store.keep(&stored.tenant, Default::default(), id, exchange);
+    id
+}
+
+fn parse_beside(stored: &Stored, fields: Value) -> Result<ResponsesRequest, Error> {
     let mut body = json!({ "input": "Hi" });
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    ResponsesRequest::parse(body.to_string().as_bytes())
+    ResponsesRequest::parse(body.to_string().as_bytes(), stored)
 }
 
 fn conversation(fields: Value) -> Conversation {
@@ -234,19 +255,50 @@ async fn a_cut_call_is_incomplete_and_an_eviction_is_named() {
 
 #[test]
 fn a_stored_chain_is_whole_or_absent_and_is_its_tenants_alone() {
-    let (store, red) = (Store::new(Default::default()), TenantName::unchecked("red"));
-    let keep = |previous: Option<ResponseId>| {
-        let fields = json!({ "previous_response_id": previous.map(|id| format!("resp_{id}")) });
-        let outcome = outcome(StopReason::EndTurn);
-        store.keep(&red, Default::default(), parse(fields).unwrap().to_store.unwrap(), &outcome);
-        outcome.id
-    };
-    let second = keep(Some(keep(None)));
-    let history = store.history(&red, second).unwrap();
+    let red = nothing_stored();
+    let after =
+        |id: ResponseId| keep(&red, json!({ "previous_response_id": format!("resp_{id}") }));
+    let second = after(keep(&red, json!({})));
+    let history = red.history(second).unwrap();
     let texts: Vec<_> = history.iter().map(Message::text).collect();
     assert_eq!(texts, ["Hi", "Hello", "Hi", "Hello"]);
-    assert_eq!(store.history(&TenantName::unchecked("blue"), second), None);
-    assert_eq!(store.history(&red, keep(Some(ResponseId::random()))), None);
+    assert_eq!(red.history(after(ResponseId::random())), None);
+    assert_eq!(Stored { tenant: TenantName::unchecked("blue"), ..red }.history(second), None);
+}
+
+#[test]
+fn a_reference_stands_for_its_item_if_the_tenant_has_that() {
+    let red = nothing_stored();
+    let id = keep(&red, json!({}));
+    let refer = |stored, item: String| {
+        let request =
+            parse_beside(stored, json!({ "input": [{ "type": "item_reference", "id": item }] }));
+        request.map(|request| request.history.messages)
+    };
+    assert_eq!(refer(&red, format!("msg_{id}0")), Ok(vec![Message::new(Role::Assistant, "Hello")]));
+    let blue = Stored { tenant: TenantName::unchecked("blue"), ..red.clone() };
+    for (stored, item) in
+        [(&red, format!("msg_{id}1")), (&red, format!("rs_{id}0")), (&blue, format!("msg_{id}0"))]
+    {
+        assert!(refer(stored, item).unwrap_err().to_string().contains("`store: false`"));
+    }
+}
+
+#[test]
+fn additional_tools_last_along_a_chain_and_replace_their_namesakes() {
+    let (red, tool) = (
+        nothing_stored(),
+        |about| json!([{ "type": "function", "name": "f", "description": about }]),
+    );
+    let mut id =
+        keep(&red, json!({ "input": [{ "type": "additional_tools", "tools": tool("new") }] }));
+    let input = json!([{ "type": "additional_tools", "tools": tool("new") }]);
+    id = keep(&red, json!({ "previous_response_id": format!("resp_{id}"), "input": input }));
+    id = keep(&red, json!({ "previous_response_id": format!("resp_{id}") }));
+    assert_eq!(red.tools(id).unwrap().len(), 1);
+    let fields = json!({ "previous_response_id": format!("resp_{id}"), "tools": tool("old") });
+    let (conversation, _) = parse_beside(&red, fields).unwrap().take_conversation().unwrap();
+    assert!(conversation.tools.iter().map(|tool| &tool.description).eq(["new"]));
 }
 
 #[test]
@@ -266,7 +318,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("`input_file`", holding("input_file")),
         ("`input_audio`", holding("input_audio")),
         ("`input[0]`: content of type `input_image`", json!({ "input": [result] })),
-        ("`item_reference`", json!({ "input": [{ "type": "item_reference", "id": "msg_1" }] })),
+        ("`mcp_call`", json!({ "input": [{ "type": "mcp_call", "id": "mcp_1" }] })),
         ("`background`", json!({ "background": true })),
         ("`conversation`", json!({ "conversation": "conv_1" })),
         ("`web_search`", json!({ "tool_choice": { "type": "web_search" } })),

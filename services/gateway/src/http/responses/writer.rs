@@ -22,6 +22,7 @@ use crate::{
         openai::{self, caching, logprobs::Logprobs, tools::Origins},
         sse::Frames,
     },
+    store::to_json,
     turn::{KEEP_ALIVE, Outcome, ResponseId, Step, StopReason},
 };
 
@@ -105,6 +106,12 @@ impl Writer {
     pub fn response(&self) -> impl Serialize {
         let (id, Self { model, progress, echo, .. }) = (format!("resp_{}", self.id), self);
         Snapshot { id, object: "response", model, progress, echo }
+    }
+
+    /// The id and the JSON of each finished item.
+    pub fn items(&self) -> Vec<(String, String)> {
+        let id = |item: &Listed| item.fields["id"].as_str().unwrap_or_default().to_owned();
+        self.progress.output.iter().map(|item| (id(item), to_json(item))).collect()
     }
 
     pub fn write(&mut self, step: Result<Step, Error>, frames: Option<&mut Frames>) {
