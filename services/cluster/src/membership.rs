@@ -71,6 +71,13 @@ pub struct ServedModel {
     pub room_tokens: Option<usize>,
 }
 
+impl ServedModel {
+    /// The longest sequence that the worker can run: its window, or less if its pool is smaller.
+    pub fn longest_tokens(&self) -> usize {
+        self.room_tokens.map_or(self.window_tokens, |room| room.min(self.window_tokens))
+    }
+}
+
 /// The workers that were last known to be alive, and each change to them. One that has died stays
 /// for some seconds, so any of them may fail to answer.
 pub type Membership = watch::Receiver<Vec<Member>>;

@@ -11,20 +11,23 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::sampler::Sampling;
 
+/// Where a reply stands in its grammar.
+///
 /// The lock is never contended. It lets a step's draws be made on several threads.
 pub struct Guide(Box<Mutex<Matcher>>);
 
 impl Guide {
+    /// Goes on from where `matcher` is.
     pub fn new(matcher: Matcher) -> Self {
         Self(Box::new(Mutex::new(matcher)))
     }
 
-    pub fn matcher(&self) -> MutexGuard<'_, Matcher> {
+    pub(crate) fn matcher(&self) -> MutexGuard<'_, Matcher> {
         self.0.lock()
     }
 
     /// Chooses the token at `position`. If the grammar has failed, [`Self::accept`] will say so.
-    pub fn pick(&self, sampling: &Sampling, logits: &[f32], position: usize) -> Token {
+    pub(crate) fn pick(&self, sampling: &Sampling, logits: &[f32], position: usize) -> Token {
         let mut matcher = self.matcher();
         let free = sampling.pick(logits, position);
         if valid_prefix(&mut matcher, &[free]) == 1 {

@@ -38,6 +38,7 @@ pub use self::{
     checkpoint::{Checkpoint, LoadError, WEIGHTS_INDEX, weight_files},
     cpu::InstructionSet,
     engine::Engine,
+    guide::Guide,
     lease::Lease,
     load::{Census, Load, Meter, Rates, Standing, StepCost, Tally, Work, until_hung},
     model::{Device, Gpu, KernelError, Model, compare_kernels},

@@ -8,13 +8,13 @@ use hearth_kvstore::{KeyRoot, Part};
 
 use crate::Vllm;
 
-/// A worker's engine.
+/// A worker's engine, with the model's tokenizer for replies that have a grammar.
 #[derive(Clone)]
 pub enum Compute {
-    /// Hearth's own, with the model's tokenizer for replies that have a grammar.
+    /// Hearth's own.
     BuiltIn(Engine, Arc<Renderer>),
     /// A server beside the worker. It reaches the pool through the worker's transfer port.
-    Vllm(Vllm),
+    Vllm(Vllm, Arc<Renderer>),
 }
 
 impl Compute {
@@ -25,33 +25,33 @@ impl Compute {
                 () = engine.failed() => "the engine failed".to_owned(),
                 cause = engine.hung(stall_timeout) => format!("the engine has hung: {cause}"),
             },
-            Self::Vllm(vllm) => format!("vLLM has restarted, and {}", vllm.replaced().await),
+            Self::Vllm(vllm, _) => format!("vLLM has restarted, and {}", vllm.replaced().await),
         }
     }
 
     pub(crate) fn key_root(&self) -> KeyRoot {
         match self {
             Self::BuiltIn(engine, _) => engine.key_root(),
-            Self::Vllm(vllm) => vllm.description().key_root,
+            Self::Vllm(vllm, _) => vllm.description().key_root,
         }
     }
 
     pub(crate) fn load(&self) -> Load {
         match self {
             Self::BuiltIn(engine, _) => engine.load(),
-            Self::Vllm(vllm) => vllm.load(),
+            Self::Vllm(vllm, _) => vllm.load(),
         }
     }
 
     pub(crate) fn chunk_tokens(&self) -> usize {
         match self {
             Self::BuiltIn(engine, _) => engine.spec().chunk_tokens,
-            Self::Vllm(vllm) => vllm.chunk_tokens(),
+            Self::Vllm(vllm, _) => vllm.chunk_tokens(),
         }
     }
 
     pub(crate) fn vllm(&self) -> Option<&Vllm> {
-        if let Self::Vllm(vllm) = self { Some(vllm) } else { None }
+        if let Self::Vllm(vllm, _) = self { Some(vllm) } else { None }
     }
 }
 

@@ -163,12 +163,14 @@ impl Worker {
                 let decoder = Decoder { local: prefiller.clone(), peers, metrics: metrics.clone() };
                 routes = with_phases(routes, role, prefiller, decoder);
             }
-            (Some(Compute::Vllm(vllm)), Some(exchange)) => {
-                let (intake, hits) = (intake.clone(), node.hits.clone());
-                let service = vllm::Service { vllm, passages, load, intake, hits, exchange, peers };
+            (Some(Compute::Vllm(vllm, renderer)), Some(exchange)) => {
+                let (grammars, intake, hits) =
+                    (Grammars::new(renderer), intake.clone(), node.hits.clone());
+                let service =
+                    vllm::Service { vllm, grammars, passages, load, intake, hits, exchange, peers };
                 routes = with_phases(routes, role, service.clone(), service);
             }
-            (Some(Compute::Vllm(_)), None) | (None, _) => {}
+            (Some(Compute::Vllm(..)), None) | (None, _) => {}
         }
         Self { routes, intake, node, metrics, bequest }
     }

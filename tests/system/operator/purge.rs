@@ -77,6 +77,19 @@ async fn a_worker_and_a_gateway_that_were_down_drop_what_was_purged_before_they_
 }
 
 #[tokio::test]
+async fn a_purge_counts_the_sessions_of_other_models_too() {
+    let site = Site::shared().await;
+    let cluster = Cluster::simulated(&site).await;
+    let flags = ["--served-name", "other"];
+    let (home, _worker) = tokio::join!(cluster.gateway(&flags), cluster.worker("both", &flags));
+    await_members(&[&home], &[("both", 1)]).await;
+    store_session(&home, "", "stored", "Zanzibar").await;
+    let gateway = cluster.gateway(&[]).await;
+    let purged = ask(&gateway, &["purge", "--session", "stored", "--yes"]).await;
+    assert!(purged["stored_sessions"] == 1 && !is_stored(&home, "", "stored").await, "{purged}");
+}
+
+#[tokio::test]
 async fn a_purge_asks_first_takes_only_its_session_and_outlasts_a_crash() {
     let site = Site::shared().await;
     let flags = ["--engine", "sim", "--sim", "cost=0"];

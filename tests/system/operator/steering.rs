@@ -41,6 +41,27 @@ async fn a_quota_costs_only_its_tenant_and_spares_a_pin() {
 }
 
 #[tokio::test]
+async fn a_pin_takes_the_latest_prompt_of_any_gateway_and_the_last_live_decoder_is_spared() {
+    let site = Site::shared().await;
+    let cluster = Cluster::simulated(&site).await;
+    let (one, worker) = tokio::join!(cluster.gateway(&[]), cluster.worker("both", &[]));
+    let other = cluster.gateway(&[]).await;
+    await_members(&[&one, &other], &[("both", 1)]).await;
+    hits(&other, "", "s", "Short").await;
+    hits(&one, "", "s", &"Long. ".repeat(300)).await;
+    assert!(ask(&other, &["pin", "s"]).await["tokens"].as_u64() > Some(1000));
+    ask(&other, &["pin", "s", "--release"]).await;
+    assert_eq!(held(&one, "default", "dram", "leased_bytes").await, 0);
+
+    let doomed = cluster.worker("both", &[]).await;
+    await_members(&[&one], &[("both", 2)]).await;
+    doomed.kill().await;
+    assert!(
+        error_of(command(&one, &["drain", worker.address("listen")])).await.contains("--force")
+    );
+}
+
+#[tokio::test]
 async fn a_drained_worker_hands_on_its_sessions_and_stays_out_of_service() {
     let site = Site::shared().await;
     let cluster = Cluster::simulated(&site).await;

@@ -140,6 +140,36 @@ async fn a_turn_leaves_a_vllm_that_is_healthy_and_stuck() {
 }
 
 #[tokio::test]
+async fn a_reply_with_tools_goes_on_after_its_worker_as_long_as_it_keeps_to_its_grammar() {
+    const WORD: u64 = 8211;
+    const CONTROL_TOKEN: u64 = 1;
+    let site = Site::shared().await;
+    let cluster = Cluster::start(&site).await;
+    let gateway = cluster.gateway(&[]).await;
+    for (later_token, ending) in [(WORD, r#""length""#), (CONTROL_TOKEN, "has left its schema")] {
+        let (first, doomed) = pair(&cluster, "both").await;
+        first.engine().await.only_token = Some(WORD);
+        await_members(&[&gateway], &[("both", 1)]).await;
+        let tools = json!([{ "type": "function", "function": { "name": "f" } }]);
+        let fields = json!({ "stream": true, "max_tokens": 100, "tools": tools });
+        let second = StandIn::start().await;
+        second.engine().await.only_token = Some(later_token);
+        let mut reply = completion(&gateway, "Hi", fields).send().await.unwrap();
+        while !String::from_utf8_lossy(&reply.chunk().await.unwrap().unwrap()).contains(" keeps") {}
+
+        doomed.kill().await;
+        let heir = worker(&cluster, "both", &second.url, &[]).await;
+        second.join(&heir).await;
+        let rest = reply.text().await.unwrap();
+        assert!(rest.contains(ending) && !rest.contains("im_start"), "{rest}");
+        assert!(first.engine().await.requests[0]["structured_outputs"].is_object());
+        assert!(second.engine().await.requests[0]["structured_outputs"].is_null());
+        heir.stop().await;
+        await_members(&[&gateway], &[("both", 0)]).await;
+    }
+}
+
+#[tokio::test]
 async fn tenants_stay_apart_and_a_request_reaches_vllm_whole() {
     let site = Site::shared().await;
     let cluster = Cluster::start(&site).await;

@@ -54,6 +54,8 @@ pub struct Engine {
     /// Every batch of this run. `None` if it can no longer be replayed.
     pub batches: Vec<Option<Vec<u8>>>,
     pub requests: Vec<Value>,
+    /// The one token that it writes, in place of its model's.
+    pub only_token: Option<u64>,
     /// Lives as long as the stream of the last reply.
     pub streaming: Weak<()>,
     publisher: PubSocket,
@@ -83,6 +85,7 @@ impl StandIn {
             is_muted: false,
             batches: Vec::new(),
             requests: Vec::new(),
+            only_token: None,
             streaming: Weak::new(),
             publisher: PubSocket::new(),
         }));
@@ -184,10 +187,11 @@ async fn complete(
     let (count, streaming) = (request["max_tokens"].as_u64().unwrap(), Arc::new(()));
     engine.streaming = Arc::downgrade(&streaming);
     engine.requests.push(request);
+    let only_token = engine.only_token;
 
     let chunks = stream::iter(1..=count).then(move |position| {
         let _held = &streaming;
-        let token = 1000 + model::hash((digest, position)) % 1000;
+        let token = only_token.unwrap_or(1000 + model::hash((digest, position)) % 1000);
         let chunk = json!({ "choices": [{
             "token_ids": [token],
             "logprobs": { "token_logprobs": [-1.0], "top_logprobs": [null] },

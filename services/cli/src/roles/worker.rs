@@ -151,7 +151,7 @@ impl Args {
             // Its window is no larger than its room.
             let (name, room_tokens) = (model.name().to_owned(), None);
             let served = ServedModel { name, key_root, window_tokens, room_tokens };
-            return Ok((storage.open(Some(shard_bytes))?, Compute::Vllm(vllm), served));
+            return Ok((storage.open(Some(shard_bytes))?, Compute::Vllm(vllm, renderer), served));
         }
         let folder = self.engine.locate(model).await?;
         let (started, renderer) = tokio::join!(

@@ -29,7 +29,7 @@ pub struct Replica {
     pub address: String,
 }
 
-/// What one gateway knows of the others of its model.
+/// What one gateway knows of the others.
 #[derive(Clone)]
 pub struct Replicas {
     own: Arc<Replica>,
@@ -70,17 +70,26 @@ impl Replicas {
         let _ = self.known.subscribe().wait_for(|known| known.has_joined).await;
     }
 
-    /// The others. `None` until this one has joined.
+    /// The others of its model. `None` until this one has joined.
     pub fn others(&self) -> Option<Vec<Replica>> {
-        let known = self.known.borrow();
-        known.has_joined.then(|| known.others.values().cloned().collect())
+        let has_joined = self.known.borrow().has_joined;
+        has_joined.then(|| self.such_that(|other| other.model == self.own.model))
     }
 
-    /// Takes note of a gateway, if it is another one of this model.
+    /// The rest. They share only its purges.
+    pub fn of_other_models(&self) -> Vec<Replica> {
+        self.such_that(|other| other.model != self.own.model)
+    }
+
+    /// Takes note of a gateway, if it is another one.
     pub fn learn(&self, replica: Replica) {
-        if replica.id != self.own.id && replica.model == self.own.model {
+        if replica.id != self.own.id {
             self.known.send_modify(|known| drop(known.others.insert(replica.key(), replica)));
         }
+    }
+
+    fn such_that(&self, is_wanted: impl Fn(&Replica) -> bool) -> Vec<Replica> {
+        self.known.borrow().others.values().filter(|other| is_wanted(other)).cloned().collect()
     }
 
     async fn keep(self, etcd: Etcd) {

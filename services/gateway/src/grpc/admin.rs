@@ -11,8 +11,9 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{Port, check_session_name};
 use crate::{
+    Gateway,
     auth::Identity,
-    homes::{Credentials, patiently},
+    homes::{Credentials, Homes, patiently},
     session::merge_pages,
 };
 
@@ -49,7 +50,12 @@ impl AdminService for Port {
         let (caller, request) = self.authenticate(request)?;
         let own = self.gateway.pipeline.explain(&caller.tenant, &request.session);
         let call = |mut other: Client, request| async move { other.explain(request).await };
-        self.or_elsewhere(own.map_err(Into::into), &caller.credentials, &request, call).await
+        // Any gateway may have served any of its turns.
+        let others = self.ask_others(&caller.credentials, &request, call).await.unwrap_or_default();
+        let others = others.into_iter().filter_map(|(_, answer)| answer.ok());
+        let latest = |found: &v1::ExplainResponse| found.turns.last().map(|turn| turn.unix_seconds);
+        let newest = others.chain(own.clone()).max_by_key(latest);
+        Ok(Response::new(newest.map_or(own, Ok)?))
     }
 
     async fn list_tenant_sessions(
@@ -81,8 +87,16 @@ impl AdminService for Port {
             Ok(blocks) => self.gateway.nodes.pin(&tenant, &blocks.ids, request.seconds).await,
             Err(error) => Err(error.into()),
         };
+        // Each gateway may have served a later turn of it.
         let call = |mut other: Client, request| async move { other.pin_session(request).await };
-        self.or_elsewhere(own, &credentials, &request, call).await
+        let others = self.ask_others(&credentials, &request, call).await?;
+        let others = others.into_iter().map(|(_, answer)| answer).filter(is_verdict);
+        let answers = [own].into_iter().chain(others).max_by_key(|answer| match answer {
+            Ok(pinned) => pinned.tokens,
+            Err(status) if status.code() == Code::NotFound => 0,
+            Err(_) => u64::MAX,
+        });
+        answers.expect("its own is among them").map(Response::new)
     }
 
     async fn purge_data(
@@ -100,7 +114,8 @@ impl AdminService for Port {
         request: Request<v1::DrainWorkerRequest>,
     ) -> Answer<v1::DrainWorkerResponse> {
         let (_, request) = self.authorize(request)?;
-        let address = self.gateway.nodes.drain(&request.worker, request.force).await?;
+        let Gateway { nodes, router, .. } = &self.gateway;
+        let address = nodes.drain(&request.worker, request.force, router).await?;
         Ok(Response::new(v1::DrainWorkerResponse { address }))
     }
 }
@@ -114,35 +129,32 @@ impl Port {
         call: impl Fn(Client, Request<Message>) -> Call,
     ) -> Result<Vec<(Replica, Result<T, Status>)>, Status> {
         let Some(homes) = self.forwarding() else { return Ok(Vec::new()) };
-        let (others, call) = (homes.others()?, &call);
-        let calls = others.into_iter().map(|replica| async move {
-            let request = credentials.sign(message.clone());
-            let answer = homes.call(&replica, |channel| call(Client::new(channel), request));
-            let answer = tokio::time::timeout(PATIENCE, answer).await;
-            let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
-            (replica, answer.map(Response::into_inner))
-        });
-        Ok(join_all(calls).await)
+        Ok(ask(homes, homes.others()?, credentials, message, call).await)
     }
+}
 
-    /// Any gateway may have served a session, so what this one has not found, another may.
-    async fn or_elsewhere<Message: Clone, T, Call: Future<Output = Answer<T>>>(
-        &self,
-        own: Result<T, Status>,
-        credentials: &Credentials,
-        message: &Message,
-        call: impl Fn(Client, Request<Message>) -> Call,
-    ) -> Answer<T> {
-        if own.as_ref().is_err_and(|status| status.code() == Code::NotFound) {
-            for (_, answer) in self.ask_others(credentials, message, call).await? {
-                let code = answer.as_ref().err().map(Status::code);
-                if matches!(code, None | Some(Code::ResourceExhausted | Code::FailedPrecondition)) {
-                    return answer.map(Response::new);
-                }
-            }
-        }
-        own.map(Response::new)
-    }
+pub(super) async fn ask<Message: Clone, T, Call: Future<Output = Answer<T>>>(
+    homes: &Homes,
+    gateways: Vec<Replica>,
+    credentials: &Credentials,
+    message: &Message,
+    call: impl Fn(Client, Request<Message>) -> Call,
+) -> Vec<(Replica, Result<T, Status>)> {
+    let call = &call;
+    let calls = gateways.into_iter().map(|replica| async move {
+        let request = credentials.sign(message.clone());
+        let answer = homes.call(&replica, |channel| call(Client::new(channel), request));
+        let answer = tokio::time::timeout(PATIENCE, answer).await;
+        let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+        (replica, answer.map(Response::into_inner))
+    });
+    join_all(calls).await
+}
+
+/// Whether another gateway's answer says anything of the session.
+fn is_verdict<T>(answer: &Result<T, Status>) -> bool {
+    let code = answer.as_ref().err().map(Status::code);
+    matches!(code, None | Some(Code::ResourceExhausted | Code::FailedPrecondition))
 }
 
 fn wait(wait_ms: u32) -> Option<Duration> {

@@ -3,11 +3,15 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use hearth_cluster::Purge;
+use hearth_cluster::{Purge, Replica};
 use hearth_proto::v1;
 use tonic::Status;
 
-use super::{Port, admin::Client, check_id, check_session_name};
+use super::{
+    Port,
+    admin::{Client, ask},
+    check_id, check_session_name,
+};
 use crate::{auth::TenantName, homes::Credentials, operator::unanswered};
 
 const ETCD_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,7 +44,7 @@ impl Port {
         let Purge { tenant, session, unix_ms } = purge.clone();
         let request = v1::PurgeDataRequest { tenant, session, unix_ms, is_trial: false };
         let (mut finished, mut pending) = (1, Vec::new());
-        for (replica, answer) in self.ask_others(&credentials, &request, purge_data).await? {
+        for (replica, answer) in self.ask_every_gateway(&credentials, &request).await? {
             match answer {
                 Ok(_) => finished += 1,
                 Err(status) => pending.push(unanswered(&replica.address, "gateway", &status)),
@@ -55,6 +59,19 @@ impl Port {
         tracing::info!(tenant = purge.tenant, session = ?purge.session, "an operator purged");
         let finished = finished + workers as u32;
         Ok(v1::PurgeDataResponse { purge: Some(sent), finished, pending, ..found })
+    }
+
+    /// A purge is the whole cluster's, so the gateways of other models count too.
+    async fn ask_every_gateway(
+        &self,
+        credentials: &Credentials,
+        request: &v1::PurgeDataRequest,
+    ) -> Result<Vec<(Replica, Result<v1::PurgeDataResponse, Status>)>, Status> {
+        let Some(homes) = self.homes.as_deref().filter(|_| !self.is_internal) else {
+            return Ok(Vec::new());
+        };
+        let gateways = [homes.others()?, homes.replicas.of_other_models()].concat();
+        Ok(ask(homes, gateways, credentials, request, purge_data).await)
     }
 
     /// What the gateways that answer know of the tenant or the session.
@@ -77,7 +94,7 @@ impl Port {
         let mut stored_sessions = own.len() as u64;
 
         let trial = v1::PurgeDataRequest { is_trial: true, ..request.clone() };
-        let answers = self.ask_others(credentials, &trial, purge_data).await?;
+        let answers = self.ask_every_gateway(credentials, &trial).await?;
         for other in answers.into_iter().filter_map(|(_, answer)| answer.ok()) {
             stored_sessions += other.stored_sessions;
             if other.is_known && !is_known {

@@ -2,26 +2,35 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
 use hearth_cluster::Member;
 use hearth_proto::v1;
 use tonic::Status;
 
 use super::{Client, Nodes};
+use crate::routing::Router;
 
 /// Well past a worker's own limit.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 impl Nodes {
     /// Returns the worker's address.
-    pub async fn drain(&self, name: &str, force: bool) -> Result<String, Status> {
+    pub async fn drain(&self, name: &str, force: bool, router: &Router) -> Result<String, Status> {
         let workers = self.workers();
         let worker = find(&workers, name)?;
         let decodes = |member: &Member| member.role.decodes() && !member.draining;
         let model = |member: &Member| member.model.as_ref().map(|model| model.name.clone());
-        let decoders =
-            workers.iter().filter(|other| decodes(other) && model(other) == model(worker));
+        let others = workers.iter().filter(|other| {
+            decodes(other) && model(other) == model(worker) && other.address != worker.address
+        });
+        // One that has just died is still listed.
+        let is_last = async || {
+            let probes: Vec<_> =
+                others.map(|other| router.answers(other.address.clone())).collect();
+            !join_all(probes).await.contains(&true)
+        };
         // A worker that shares its pool refuses for a better reason.
-        if decodes(worker) && decoders.count() == 1 && worker.transfer_address.is_some() && !force {
+        if decodes(worker) && worker.transfer_address.is_some() && !force && is_last().await {
             let message = "no other worker decodes its model: add one first, or use --force";
             return Err(Status::failed_precondition(message));
         }

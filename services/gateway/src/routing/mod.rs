@@ -47,7 +47,6 @@ pub struct Needs<'a> {
 pub struct Candidate {
     pub address: String,
     pub key_root: KeyRoot,
-    pub window_tokens: usize,
 }
 
 impl Router {
@@ -64,16 +63,21 @@ impl Router {
 
     /// The longest window of any worker that decodes this model.
     pub fn window_tokens(&self) -> Option<usize> {
-        let workers = self.view.workers.borrow();
-        self.decoders(&workers).map(|(_, model)| model.window_tokens).max()
+        self.largest(|model| model.window_tokens)
     }
 
     /// The longest window, or less if no worker's pool can hold that much. Compaction works within
     /// it.
     pub fn room_tokens(&self) -> Option<usize> {
+        self.largest(ServedModel::longest_tokens)
+    }
+
+    /// Whether a sequence of `tokens` fills the worker at `address`, and another has more room.
+    pub fn is_outgrown(&self, address: &str, tokens: usize) -> bool {
+        let has_room = self.room_tokens().is_some_and(|room| room > tokens);
         let workers = self.view.workers.borrow();
-        let room = |model: &ServedModel| model.room_tokens.unwrap_or(usize::MAX);
-        self.decoders(&workers).map(|(_, model)| room(model).min(model.window_tokens)).max()
+        let own = self.decoders(&workers).find(|(member, _)| member.address == address);
+        has_room && own.is_some_and(|(_, model)| model.longest_tokens() <= tokens)
     }
 
     /// As [`Self::window_tokens`], but it waits for a worker that is just joining.
@@ -86,22 +90,24 @@ impl Router {
 
     /// The worker that the conversation prefers, among those that could take the turn.
     pub fn candidate(&self, needs: &Needs) -> Option<Candidate> {
+        // It waits for a pool that is large enough. If there is none, a worker's refusal says so.
+        let fits_a_pool = self.room_tokens().is_some_and(|room| room > needs.prompt_tokens);
+        let longest = |model: &ServedModel| match fits_a_pool {
+            true => model.longest_tokens(),
+            false => model.window_tokens,
+        };
         let workers = self.view.workers.borrow();
         let (member, model) = self
             .decoders(&workers)
             .filter(|(member, _)| {
                 self.takes_turns(member) && !needs.avoid.contains(&member.address)
             })
-            .filter(|(_, model)| model.window_tokens > needs.prompt_tokens)
+            .filter(|(_, model)| longest(model) > needs.prompt_tokens)
             .max_by_key(|(member, model)| {
                 let preference = self.last_workers.preference(needs.affinity, &member.address);
                 (needs.key_root == Some(model.key_root), preference)
             })?;
-        Some(Candidate {
-            address: member.address.clone(),
-            key_root: model.key_root,
-            window_tokens: model.window_tokens,
-        })
+        Some(Candidate { address: member.address.clone(), key_root: model.key_root })
     }
 
     /// Picks the workers for a prompt of `candidate`'s root. It fails only for load.
@@ -113,6 +119,7 @@ impl Router {
         candidate: Candidate,
     ) -> Result<(v1::PlaceResponse, Option<Seat>), Error> {
         request.avoid.extend(self.suspects.addresses());
+        request.avoid.extend(self.under_other_names(candidate.key_root));
         let placed = self.schedulers.place(&request, chain, affinity).await?;
         let placed = placed.filter(|placed| !request.avoid.contains(&placed.decode_address));
         self.metrics.count_placement(if placed.is_some() { "scheduler" } else { "gateway" });
@@ -160,6 +167,21 @@ impl Router {
                  same model, give the gateway and its workers the same --served-name."
             )
         })
+    }
+
+    /// A drained worker may stay listed for good, so it counts only if there is no other.
+    fn largest(&self, size: impl Fn(&ServedModel) -> usize) -> Option<usize> {
+        let workers = self.view.workers.borrow();
+        let sizes = self.decoders(&workers).map(|(member, model)| (!member.draining, size(model)));
+        Some(sizes.max()?.1)
+    }
+
+    /// Workers with the same weights that serve another name. A scheduler goes by the root alone.
+    fn under_other_names(&self, root: KeyRoot) -> Vec<String> {
+        let is_other = |model: &ServedModel| model.key_root == root && model.name != self.model;
+        let workers = self.view.workers.borrow();
+        let others = workers.iter().filter(|member| member.model.as_ref().is_some_and(is_other));
+        others.map(|member| member.address.clone()).collect()
     }
 
     fn decoders<'a>(

@@ -14,6 +14,7 @@ mod lifetime;
 mod limits;
 mod memory;
 mod messages;
+mod mixed;
 mod rig;
 #[path = "../../../../tests/seeds.rs"]
 mod seeds;

@@ -42,6 +42,8 @@ pub struct Rig {
     pub calls: mpsc::Receiver<Call>,
     pub members: watch::Sender<Vec<Member>>,
     pub scheduler: Scheduler,
+    /// Its workers refuse to take over a reply that is still running.
+    pub keeps_replies_in_place: Arc<std::sync::atomic::AtomicBool>,
     call_sender: mpsc::Sender<Call>,
     pub sessions_dir: TempDir,
     window_tokens: usize,
@@ -90,6 +92,7 @@ impl Rig {
             calls,
             members,
             scheduler,
+            keeps_replies_in_place: Arc::default(),
             call_sender,
             sessions_dir,
             window_tokens,
@@ -104,6 +107,7 @@ impl Rig {
         let worker = Worker {
             address: address.clone(),
             calls: self.call_sender.clone(),
+            keeps_replies_in_place: Arc::clone(&self.keeps_replies_in_place),
             passages: Default::default(),
         };
         let routes = Routes::new(DecodeServiceServer::new(worker));

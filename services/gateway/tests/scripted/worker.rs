@@ -1,6 +1,9 @@
 //! Workers that hand each job to the test, and a scheduler that gives whatever answer the test set.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use futures::{StreamExt, stream, stream::BoxStream};
 use hearth_proto::v1::{
@@ -16,6 +19,7 @@ pub struct Worker {
     pub address: String,
     pub calls: mpsc::Sender<Call>,
     pub passages: Passages,
+    pub keeps_replies_in_place: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Default)]
@@ -85,6 +89,9 @@ impl DecodeService for Worker {
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let (events, mut receiver) = mpsc::channel(256);
         let mut job = request.into_inner().job.unwrap();
+        if job.may_stay && self.keeps_replies_in_place.load(Ordering::Relaxed) {
+            return Err(Status::unimplemented("as vLLM does"));
+        }
         let prompt = job.prompt.as_mut().unwrap();
         let whole = self.passages.restore(&prompt.after, &prompt.block_ids, &prompt.tokens)?;
         self.passages.keep(&whole);

@@ -11,7 +11,7 @@ mod request;
 
 use std::time::{Duration, Instant};
 
-use hearth_cluster::Role;
+use hearth_cluster::{Role, ServedModel};
 pub use holders::Holder;
 use parking_lot::Mutex;
 pub use request::{Disaggregate, Placement, Policy, Refusal, Request};
@@ -186,7 +186,10 @@ impl Memory {
             decode.charge += candidate.rates.prefill(0, request.prompt_tokens);
         }
         let inter_token = Latency { loaded: decode.inter_token, alone: decode.inter_token_alone };
-        let standing = if (1..request.prompt_tokens).contains(&candidate.capacity_tokens) {
+        let longest_tokens = worker.member.model.as_ref().map(ServedModel::longest_tokens);
+        let is_too_small = (1..request.prompt_tokens).contains(&candidate.capacity_tokens)
+            || longest_tokens.is_some_and(|tokens| tokens as u64 <= request.prompt_tokens);
+        let standing = if is_too_small {
             Standing::TooSmall
         } else if worker.unreachable() {
             Standing::Unreachable

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use hearth_engine::Refusal;
+use hearth_engine::{Guide, Refusal};
 use hearth_kvstore::Scope;
 use hearth_proto::{Passages, v1};
 use serde_json::{Value, json};
 use tonic::Status;
 
 use super::Description;
-use crate::{job::refused, prompt::Prompt};
+use crate::{grammars::Grammars, job::refused, prompt::Prompt};
 
 /// vLLM refuses a `top_p` of 0. This keeps only the likeliest token too.
 const LEAST_TOP_P: f32 = 1e-6;
@@ -50,16 +50,26 @@ impl Job {
         let has_grammar = !message.grammar.is_empty();
         if has_grammar && !server.has_guidance {
             return Err(Status::invalid_argument(
-                "this server cannot hold a reply to a schema or a tool: \
+                "this server cannot take tools or a schema: \
                  its vLLM lacks --structured-outputs-config.backend guidance",
             ));
         }
-        if has_grammar && message.generated_tokens > 0 {
-            return Err(Status::unimplemented(
-                "vLLM cannot take over a reply that is held to a schema or a tool",
-            ));
+        if has_grammar && message.generated_tokens > 0 && message.may_stay {
+            return Err(Status::unimplemented("vLLM starts a grammar only at a reply's start"));
         }
         Ok(Self { prompt: Arc::new(prompt), message })
+    }
+
+    /// vLLM starts a grammar only at a reply's start. So a reply that is taken over goes on without
+    /// one, and the guide that this returns checks each of its tokens.
+    pub async fn take_guide(&mut self, grammars: &Grammars) -> Result<Option<Guide>, Status> {
+        let (tokens, generated) = (&self.prompt.tokens, self.message.generated_tokens as usize);
+        if generated == 0 {
+            return Ok(None);
+        }
+        let reply = &tokens[tokens.len().saturating_sub(generated)..];
+        let grammar = std::mem::take(&mut self.message.grammar);
+        Ok(grammars.matcher(&grammar, reply).await?.map(Guide::new))
     }
 
     /// The same prompt, for its KV alone.

@@ -88,7 +88,7 @@ impl Vllm {
         let unfit = |cause: String| Unfit { url: url.to_string(), cause };
         let api = Api::new(url.clone()).map_err(|error| unfit(error.to_string()))?;
         let mut sample = Sample { text: SAMPLE, tokens: Vec::new() };
-        renderer.prefill(&mut sample.tokens, SAMPLE).map_err(|error| unfit(error.to_string()))?;
+        renderer.append(&mut sample.tokens, SAMPLE).map_err(|error| unfit(error.to_string()))?;
 
         let description = follower::wait_for(&api, &sample).await.map_err(unfit)?;
         let Description { events, replay, .. } = description;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use hearth_cluster::Peers;
-use hearth_engine::Refusal;
-use hearth_kvstore::TenantId;
+use hearth_engine::{Guide, Refusal};
+use hearth_kvstore::{TenantId, Token};
 use hearth_proto::{
     Passages,
     v1::{
@@ -23,6 +23,7 @@ use tonic::{Request, Response, Status};
 use super::{Vllm, chunk::Chunk, job::Job, run::Run, saving::Saving};
 use crate::{
     exchange::Exchange,
+    grammars::Grammars,
     hand_off::HandOff,
     intake::Intake,
     job::{refused, usage},
@@ -37,6 +38,7 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct Service {
     pub vllm: Vllm,
+    pub grammars: Grammars,
     pub passages: Passages,
     pub load: Load,
     pub intake: Intake,
@@ -135,6 +137,14 @@ fn events(Chunk { tokens, finish }: Chunk) -> impl Stream<Item = Result<Event, S
     stream::iter(tokens.into_iter().map(Event::Token).chain(finish)).map(Ok)
 }
 
+/// Fails before a token that breaks the grammar is sent. The whole turn is then worth a retry.
+fn follow(guide: &Guide, event: &Event, stop_tokens: &[Token]) -> Result<(), Status> {
+    let Event::Token(v1::SampledToken { token, .. }) = event else { return Ok(()) };
+    guide.accept(*token, stop_tokens.contains(token)).map_err(|_| {
+        Status::unavailable("a reply that vLLM took over has left its schema or its tools")
+    })
+}
+
 #[tonic::async_trait]
 impl DecodeService for Service {
     type DecodeStream = BoxStream<'static, Result<DecodeResponse, Status>>;
@@ -144,7 +154,9 @@ impl DecodeService for Service {
         request: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let DecodeRequest { job, prefill_address } = request.into_inner();
-        let (job, service) = (self.check(job)?, self.clone());
+        let (mut job, service) = (self.check(job)?, self.clone());
+        let (guide, stop_tokens) =
+            (job.take_guide(&self.grammars).await?, job.message.stop_tokens.clone());
         let events = stream::once(async move {
             let only_warms = job.message.max_tokens == 0;
             let (mut job, prefilled) = service.start(job, &prefill_address).await?;
@@ -155,7 +167,11 @@ impl DecodeService for Service {
             let opening = stream::iter([Ok(Event::Prompt(prefilled.unwrap_or(usage)))]);
             Ok::<_, Status>(opening.chain(job.reply(first)))
         });
-        let responses = events.try_flatten().map_ok(|event| DecodeResponse { event: Some(event) });
+        let responses = events.try_flatten().map(move |event| {
+            let event = event?;
+            guide.as_ref().map_or(Ok(()), |guide| follow(guide, &event, &stop_tokens))?;
+            Ok(DecodeResponse { event: Some(event) })
+        });
         Ok(Response::new(self.intake.accept(responses)?))
     }
 }

@@ -112,12 +112,19 @@ impl Dispatch {
                     return Ok(Event::Finish(reason.into()));
                 }
                 // Somebody waits for it now, so it goes on as after a lost worker.
-                *attempt = self.find_worker().await?;
+                match self.find_worker_or_stay(true).await? {
+                    Some(next) => *attempt = next,
+                    None => attempt.is_idle = false,
+                }
                 continue;
             };
             let status = match message {
                 // An event that a newer worker added decodes as none.
                 Ok(Some(response)) => match response.event.and_then(|event| self.note(event)) {
+                    Some(Event::Finish(_)) if self.has_outgrown(attempt) => {
+                        *attempt = self.find_worker().await?;
+                        continue;
+                    }
                     Some(event) => return Ok(event),
                     None => continue,
                 },
@@ -161,6 +168,12 @@ impl Dispatch {
             Event::Finish(_) => {}
         }
         Some(event)
+    }
+
+    /// Whether only its worker's size has ended the reply, which can go on at a larger one.
+    fn has_outgrown(&self, attempt: &Attempt) -> bool {
+        let is_unfinished = self.generated > 0 && self.ending().is_none();
+        is_unfinished && self.pipeline.router.is_outgrown(&attempt.address, self.tokens.len())
     }
 
     /// How the reply ends, if its last token has come already.

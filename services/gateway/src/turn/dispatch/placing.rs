@@ -29,6 +29,15 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 impl Dispatch {
     /// Places the turn and calls workers until one accepts it, or the retries run out.
     pub(super) async fn find_worker(&mut self) -> Result<Attempt, Error> {
+        let attempt = self.find_worker_or_stay(false).await?;
+        attempt.ok_or_else(|| self.pipeline.router.no_worker())
+    }
+
+    /// `None` if the turn `may_stay` with its running attempt, and a worker prefers that.
+    pub(super) async fn find_worker_or_stay(
+        &mut self,
+        may_stay: bool,
+    ) -> Result<Option<Attempt>, Error> {
         loop {
             let Some(candidate) = self.pipeline.router.candidate(&self.needs()) else {
                 self.retry.found_nobody(self.pipeline.router.no_worker(), Instant::now())?;
@@ -37,7 +46,7 @@ impl Dispatch {
             };
             let key_root = candidate.key_root;
             let blocks = self.derive_blocks(key_root).await?;
-            let (address, request) = self.place(candidate, &blocks).await?;
+            let (address, request) = self.place(candidate, &blocks, may_stay).await?;
             let is_idle = request.job.as_ref().is_some_and(|job| job.idle);
             let placed = Placed::new(Arc::clone(&blocks), self.tokens.len(), &address, &request);
             self.trace.set_placement(&address, &request, Arc::clone(&blocks));
@@ -48,13 +57,14 @@ impl Dispatch {
                     if self.work.aside.is_none() {
                         self.report = Some(self.pipeline.lifecycle.begin(placed, self.work.facts));
                     }
-                    return Ok(Attempt { address, events, is_idle });
+                    return Ok(Some(Attempt { address, events, is_idle }));
                 }
                 Err(status) if status.code() == Code::Unimplemented && self.is_edited() => {
                     self.work.scope.edits.clear();
                     self.work.splice = None;
                     self.edit_refusal = status.message().to_owned();
                 }
+                Err(status) if status.code() == Code::Unimplemented && may_stay => return Ok(None),
                 Err(status) => self.fail(&address, Reached::Call, &status)?,
             }
         }
@@ -115,11 +125,11 @@ impl Dispatch {
         &mut self,
         candidate: Candidate,
         blocks: &BlockIds,
+        may_stay: bool,
     ) -> Result<(String, v1::DecodeRequest), Error> {
         let Work { affinity, sampling, continuing, .. } = self.work;
         let (key_root, prompt_tokens) = (candidate.key_root, self.tokens.len() as u32);
-        let room_tokens = (candidate.window_tokens - self.tokens.len()) as u32;
-        let max_tokens = (self.work.max_tokens - self.generated).min(room_tokens);
+        let max_tokens = self.work.max_tokens - self.generated;
         let idle = self.work.aside.as_ref().is_some_and(Urgency::is_idle);
         let attempt_id = uuid::Uuid::new_v4().to_string();
 
@@ -167,6 +177,7 @@ impl Dispatch {
             generated_tokens: self.generated,
             idle,
             splice: self.work.splice.as_ref().map(v1::Splice::from),
+            may_stay,
         };
         Ok((decode_address, v1::DecodeRequest { job: Some(job), prefill_address }))
     }

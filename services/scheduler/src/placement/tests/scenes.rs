@@ -71,10 +71,10 @@ fn forks_are_computed_where_their_shared_prefix_is_being_computed() {
 
 #[test]
 fn forks_follow_their_prefix_to_a_worker_that_has_just_started() {
-    let new = Node { uptime: Duration::ZERO, ..node("new", Both).holding(10, Hbm) };
+    let new = Node { uptime: Duration::ZERO, ..node("new", Both).holding(300, Hbm) };
     let scene = Scene::new(&[node("old", Both), new]);
-    for branch in 1..=6 {
-        assert_eq!(scene.place(&prompt(980, branch)).decoder, "new");
+    for branch in 1..=4 {
+        assert_eq!(scene.place(&prompt(980, branch)).decoder, "new", "{branch}");
     }
 }
 
