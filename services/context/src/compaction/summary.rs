@@ -181,7 +181,14 @@ impl Compactor<'_> {
 
     fn without_oldest(&self, request: &SummaryRequest, tokens: usize) -> Option<SummaryRequest> {
         let SummaryRequest { view, shown, .. } = request;
-        let from = self.cut_past(view, shown.start, shown.end, tokens)?;
+        let mut from = self.cut_past(view, shown.start, shown.end, tokens)?;
+        // A reply that must lose its middle anyway keeps the request that it answers.
+        let is_enough = self.meter.between(view, shown.start, from) >= tokens;
+        let before = &view.item(from - 1).message;
+        let answers_a_call = before.parts.iter().any(|part| matches!(part, Part::Result(_)));
+        if !is_enough && before.role == Role::User && !answers_a_call {
+            from = Some(from - 1).filter(|&request| request > shown.start)?;
+        }
         let mut conversation = view.between(from, shown.end);
         if conversation.messages.first()?.role == Role::Assistant {
             conversation.messages.insert(0, Message::new(Role::User, wording::GAP));
