@@ -54,6 +54,11 @@ impl InputItem {
         self.r#type.as_deref() == Some(kind)
     }
 
+    pub fn is_compaction(&self) -> bool {
+        let refers_to_one = || self.id.as_str().is_some_and(|id| id.starts_with("cmp_"));
+        self.is("compaction") || self.is("item_reference") && refers_to_one()
+    }
+
     pub fn add_to(self, input: &mut Input, stored: &Stored) -> Result<(), String> {
         let Input { history, additional_tools, referred_bytes } = input;
         let part = match self.r#type.as_deref().unwrap_or("message") {

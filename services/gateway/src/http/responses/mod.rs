@@ -28,11 +28,7 @@ use hearth_kvstore::Owner;
 use serde_json::{Value, json};
 
 pub use self::store::Store;
-use self::{
-    request::ResponsesRequest,
-    store::{Exchange, Stored},
-    writer::Writer,
-};
+use self::{request::ResponsesRequest, store::Stored, writer::Writer};
 use super::{
     body::Call,
     context::{self, Asked, Event, Managed, Report, Summary},
@@ -77,7 +73,7 @@ async fn create(State(gateway): State<Gateway>, mut call: Call) -> Result<Respon
             };
             writer.write(step, frames);
             if let Some(exchange) = ended {
-                store.keep(&tenant, owner, id, Exchange { items: writer.items(), ..exchange });
+                store.keep(&tenant, owner, id, exchange, writer.items());
             }
         }
     };

@@ -125,7 +125,7 @@ impl ResponsesRequest {
         if items.pop_if(|last| last.is("compaction_trigger")).is_some() {
             asked.summary = Some(Summary::now(None));
         }
-        let is_compacted = items.iter().any(|item| item.is("compaction"));
+        let is_compacted = items.iter().any(InputItem::is_compaction);
         let previous = body.previous_response_id.as_deref().filter(|_| !is_compacted);
         let previous = previous.map(ResponseId::parse);
         let mut input = Input::default();
@@ -154,7 +154,6 @@ impl ResponsesRequest {
                 previous,
                 messages: history.messages.clone(),
                 tools: additional_tools,
-                items: Vec::new(),
             }),
             history,
             instructions: body.instructions.filter(|text| !text.is_empty()),

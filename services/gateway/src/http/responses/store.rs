@@ -17,14 +17,20 @@ use crate::{
     turn::{Outcome, ResponseId, limits},
 };
 
+/// For the exchanges, and again for the items.
 const CAPACITY_BYTES: usize = 64 << 20;
 /// How much larger parsed arguments are than their text.
 const ARGUMENTS_GROWTH: usize = 6;
 
 pub struct Store {
     exchanges: Shelf<(Arc<Exchange>, Owner)>,
+    /// Apart, since a client that refers to items sends a whole conversation as each exchange.
+    items: Shelf<(Items, Owner)>,
     purges: Purges,
 }
+
+/// Each output item's id and JSON, as its client got it.
+pub type Items = Vec<(String, String)>;
 
 /// A request's own input, and then its reply.
 pub struct Exchange {
@@ -32,8 +38,6 @@ pub struct Exchange {
     pub messages: Vec<Message>,
     /// The `additional_tools` of the whole conversation.
     pub tools: Vec<Declared>,
-    /// Each output item's id and JSON, as its client got it.
-    pub items: Vec<(String, String)>,
 }
 
 /// One tenant's responses.
@@ -53,23 +57,33 @@ impl Exchange {
 
 impl Store {
     pub fn new(purges: Purges) -> Self {
-        Self { exchanges: Shelf::new(CAPACITY_BYTES), purges }
+        Self { exchanges: Shelf::new(CAPACITY_BYTES), items: Shelf::new(CAPACITY_BYTES), purges }
     }
 
     pub fn forget_purged(&self, tenant: &TenantName) {
         self.exchanges.retain(Key::root(tenant), |_, (_, owner)| !self.purges.covers(owner));
+        self.items.retain(Key::root(tenant), |_, (_, owner)| !self.purges.covers(owner));
     }
 
-    pub fn keep(&self, tenant: &TenantName, owner: Owner, id: ResponseId, exchange: Exchange) {
+    pub fn keep(
+        &self,
+        tenant: &TenantName,
+        owner: Owner,
+        id: ResponseId,
+        exchange: Exchange,
+        items: Items,
+    ) {
         let parts = exchange.messages.iter().flat_map(|message| &message.parts);
         let bytes = exchange.messages.capacity() * size_of::<Message>()
             + parts.map(part_bytes).sum::<usize>()
-            + exchange.items.iter().map(|(id, json)| id.len() + json.len()).sum::<usize>()
             + ARGUMENTS_GROWTH * to_json(&exchange.tools).len();
         self.exchanges.put(key(tenant, id), (Arc::new(exchange), owner), bytes);
+        let bytes = items.iter().map(|item| size_of_val(item) + item.0.len() + item.1.len()).sum();
+        self.items.put(key(tenant, id), (items, owner), bytes);
         // Afterwards, so that a purge which comes meanwhile finds it.
         if self.purges.covers(&owner) {
             self.exchanges.remove(key(tenant, id));
+            self.items.remove(key(tenant, id));
         }
     }
 }
@@ -93,8 +107,10 @@ impl Stored {
     /// The JSON of an output item, whose id starts with a prefix and its response's digits.
     pub fn item(&self, id: &str) -> Option<String> {
         let (_prefix, rest) = id.split_once('_')?;
-        let exchange = self.exchange(ResponseId::parse(rest.get(..ResponseId::DIGITS)?))?;
-        exchange.items.iter().find(|(own, _)| own == id).map(|(_, json)| json.clone())
+        let response = ResponseId::parse(rest.get(..ResponseId::DIGITS)?);
+        self.store.items.read(key(&self.tenant, response), |(items, _)| {
+            items.iter().find(|(own, _)| own == id).map(|(_, json)| json.clone())
+        })?
     }
 
     fn exchange(&self, id: ResponseId) -> Option<Arc<Exchange>> {

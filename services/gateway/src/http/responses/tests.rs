@@ -29,8 +29,7 @@ fn keep(stored: &Stored, fields: Value) -> ResponseId {
     for step in [text("Hello"), Step::Ended(outcome)] {
         writer.write(Ok(step), None);
     }
-    let exchange = Exchange { items: writer.items(), ..exchange };
-    stored.store.keep(&stored.tenant, Default::default(), id, exchange);
+    stored.store.keep(&stored.tenant, Default::default(), id, exchange, writer.items());
     id
 }
 
@@ -282,6 +281,16 @@ fn a_reference_stands_for_its_item_if_the_tenant_has_that() {
     {
         assert!(refer(stored, item).unwrap_err().to_string().contains("`store: false`"));
     }
+}
+
+#[test]
+fn an_item_outlasts_the_histories_that_were_sent_after_it() {
+    let red = nothing_stored();
+    let first = keep(&red, json!({}));
+    for _ in 0..5 {
+        keep(&red, json!({ "input": "a".repeat(16 << 20) }));
+    }
+    assert!(red.history(first).is_none() && red.item(&format!("msg_{first}0")).is_some());
 }
 
 #[test]

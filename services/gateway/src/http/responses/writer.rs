@@ -14,6 +14,7 @@ use super::{
     events::Events,
     item::{Item, Kind, Listed, Status},
     request::Echo,
+    store::Items,
 };
 use crate::{
     error::Error,
@@ -109,7 +110,7 @@ impl Writer {
     }
 
     /// The id and the JSON of each finished item.
-    pub fn items(&self) -> Vec<(String, String)> {
+    pub fn items(&self) -> Items {
         let id = |item: &Listed| item.fields["id"].as_str().unwrap_or_default().to_owned();
         self.progress.output.iter().map(|item| (id(item), to_json(item))).collect()
     }
