@@ -40,6 +40,20 @@ async fn a_reply_that_fills_a_small_worker_goes_on_at_a_larger_one() {
 }
 
 #[tokio::test]
+async fn that_reply_stands_if_the_larger_worker_is_away() {
+    let mut rig = start().await;
+    add_favourite(&rig, |model| model.room_tokens = Some(SMALL_TOKENS)).await;
+    rig.members.send_modify(|members| members[0].address = "no port".into());
+    let events = send(&mut rig, turn("1", "q")).await;
+    let call = rig.next_call().await;
+    *rig.scheduler.answer.lock() = None;
+    call.report_usage(0);
+    call.write("12345678");
+    call.finish();
+    assert_eq!(read_to_end(events).await.unwrap().0, "12345678");
+}
+
+#[tokio::test]
 async fn a_prompt_for_a_large_worker_that_is_away_is_worth_a_retry() {
     let mut rig = start().await;
     add_favourite(&rig, |model| model.room_tokens = Some(SMALL_TOKENS)).await;

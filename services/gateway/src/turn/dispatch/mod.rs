@@ -121,8 +121,10 @@ impl Dispatch {
             let status = match message {
                 // An event that a newer worker added decodes as none.
                 Ok(Some(response)) => match response.event.and_then(|event| self.note(event)) {
-                    Some(Event::Finish(_)) if self.has_outgrown(attempt) => {
-                        *attempt = self.find_worker().await?;
+                    Some(finish @ Event::Finish(_)) if self.has_outgrown(attempt) => {
+                        // The larger one may be busy or gone, and the reply so far still stands.
+                        let Ok(next) = self.find_worker().await else { return Ok(finish) };
+                        *attempt = next;
                         continue;
                     }
                     Some(event) => return Ok(event),
