@@ -48,8 +48,11 @@ async fn a_pin_takes_the_latest_prompt_of_any_gateway_and_the_last_live_decoder_
     let other = cluster.gateway(&[]).await;
     await_members(&[&one, &other], &[("both", 1)]).await;
     hits(&other, "", "s", "Short").await;
-    hits(&one, "", "s", &"Long. ".repeat(300)).await;
-    assert!(ask(&other, &["pin", "s"]).await["tokens"].as_u64() > Some(1000));
+    let long = "Long. ".repeat(300);
+    hits(&one, "", "s", &long).await;
+    let long_blocks = hits(&one, "", "s", &long).await;
+    let pinned = ask(&other, &["pin", "s"]).await;
+    assert!(long_blocks > 20 && pinned["tokens"].as_u64() >= Some(32 * long_blocks), "{pinned}");
     ask(&other, &["pin", "s", "--release"]).await;
     assert_eq!(held(&one, "default", "dram", "leased_bytes").await, 0);
 
